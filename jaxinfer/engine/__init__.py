@@ -1,0 +1,1 @@
+"""Scheduling: which tokens run next, and in which pages. Imports no JAX."""

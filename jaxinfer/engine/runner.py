@@ -1,0 +1,110 @@
+"""What the engine asks of a device, in integers and lists.
+
+A sequence holds a slot, and pages of `PAGE_SIZE` tokens. All of its prompt but the last token is
+prefilled, one page to a row. That last token, and every generated one, goes through `decode`. So
+the path that computes a position depends on the request alone, and so do its bits.
+
+The device runs calls in the order they were made, and none but `Pending.result` waits for it. A
+page or slot may therefore be handed on as soon as its last use has been launched.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+PAGE_SIZE = 64
+MAX_LOGPROBS = 20
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int  # Slots are 0 .. slots - 1, and one decode step can take them all.
+    context: int  # The most tokens, prompt and reply together, that a sequence may hold.
+    pages: int  # Pages are 0 .. pages - 1. One sequence of `context` tokens always fits.
+    page_bytes: int
+    prefill_rows: int  # The most rows that one prefill step takes.
+    prefill_rows_beside_decode: int  # The same while other sequences wait for their next token.
+    vocab_size: int  # Ids from here up are never read or sampled.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One choice's settings, checked and with every default filled in."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 0 .. 2**64 - 1
+    choice: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # `stop_token_ids` cannot be sampled until this many tokens exist.
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # How many alternatives to report; None reports no logprob.
+
+
+@dataclass(frozen=True)
+class Token:
+    """A token with its log-probability under the model, before any sampling setting."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), most likely first
+
+
+@dataclass(frozen=True)
+class PrefillRow:
+    slot: int
+    start: int  # The first token's position: a multiple of PAGE_SIZE.
+    tokens: Sequence[int]  # 1 .. PAGE_SIZE ids
+
+
+class Pending(Protocol[T_co]):
+    def result(self) -> T_co:
+        """Waits for the device. Stays valid whatever is launched in between."""
+
+
+class Runner(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """Points the slot's page table, from entry `first` on, at `pages`."""
+
+    def prefill(self, rows: Sequence[PrefillRow]) -> Pending[None]:
+        """Fills one page for each row.
+
+        A row attends to every earlier page of its slot. Those may be filled by earlier rows of
+        this same call, of any slot.
+        """
+
+    def score(self, row: int, targets: Sequence[int], top: int) -> Pending[list[Token]]:
+        """Scores `targets[i]` as the token after token i of a row of the latest prefill."""
+
+    def logits(self, row: int) -> Pending[np.ndarray]:
+        """float32 [PAGE_SIZE, model's vocabulary] for a row of the latest prefill."""
+
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]
+    ) -> None:
+        """Readies a slot to decode. Its pages must hold all of prompt + generated but the last."""
+
+    def decode(self, slots: Sequence[int]) -> Pending[list[list[Token]]]:
+        """Feeds each slot its latest token, and returns the tokens that each slot gained.
+
+        The device keeps the new token and position, so the next step may be launched before this
+        one is read. The page that holds the fed token's position must be in the page table.
+        """
+
+    def save_pages(self, pages: Sequence[int]) -> object:
+        """Copies pages to the host."""
+
+    def restore_pages(self, pages: Sequence[int], saved: object) -> None:
+        """Writes what `save_pages` returned into as many other pages."""

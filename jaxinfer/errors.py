@@ -1,0 +1,21 @@
+"""Errors that a user can act on. Each message is one line and names what was wrong."""
+
+
+class JaxinferError(Exception):
+    """Base of every error that the command line prints as one line."""
+
+
+class OptionError(JaxinferError, ValueError):
+    """An option or recipe is malformed, unsupported, or does not fit the device."""
+
+
+class CheckpointError(JaxinferError):
+    """A model's files are missing, damaged, or of an unsupported kind."""
+
+
+class RequestError(JaxinferError, ValueError):
+    """One request is invalid. Others are unaffected."""
+
+
+class EngineError(JaxinferError):
+    """The engine is closed or its device failed, so it can serve no request."""
