@@ -1,1 +1,38 @@
-"""jaxinfer."""
+"""Language-model inference in JAX. Importing this package does not import JAX."""
+
+from typing import TYPE_CHECKING
+
+from jaxinfer.errors import CheckpointError, EngineError, JaxinferError, OptionError, RequestError
+from jaxinfer.outputs import Completion, Delta, Logprob, Usage
+from jaxinfer.params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "Delta",
+    "EngineError",
+    "JaxinferError",
+    "Logprob",
+    "OptionError",
+    "RequestError",
+    "SamplingParams",
+    "Usage",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, so that a gRPC client and `jaxinfer --help` start quickly.
+    if name == "LLM":
+        from jaxinfer.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,177 @@
+"""How a model is run. Each field is a keyword of `LLM`, a command-line flag and a recipe key."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxinfer import checks
+from jaxinfer.checks import Invalid, show
+from jaxinfer.errors import OptionError
+
+_INT32_MAX = 2**31 - 1
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?(b|[kmgt]i?b)?", re.IGNORECASE | re.ASCII)
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise Invalid(f"{show(value)} is not supported; choose from {', '.join(choices)}")
+        return value
+
+    return check
+
+
+def _quant(value: object) -> str | None:
+    # Flags and TOML have no None, and need a way to undo a recipe's choice.
+    name = _one_of("none", "q8_0", "q4_0")(value)
+    return None if name == "none" else name
+
+
+def _count(value: object) -> int:
+    return checks.integer(value, 1, _INT32_MAX)
+
+
+def _size(low: int) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if isinstance(value, str):
+            match = _SIZE.fullmatch(value.strip())
+            if match is None:
+                raise Invalid(f"must be a size such as 4GiB or 500MB, not {show(value)}")
+            value = int(Fraction(match[1]) * _UNITS[(match[2] or "b").lower()])
+        return checks.integer(value, low)
+
+    return check
+
+
+def _fraction(value: object) -> float:
+    share = checks.number(value, 0, 1)
+    if share == 0:
+        raise Invalid("must be more than 0")
+    return share
+
+
+def _folder(value: object) -> Path:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise Invalid(f"must be a folder's path, not {show(value)}")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _revision(value: object) -> str:
+    if not checks.text(value).strip():
+        raise Invalid("must not be empty")
+    return str(value)
+
+
+def _no_draft(value: object) -> None:
+    raise Invalid(f"{show(value)} is not supported: this version does not draft tokens")
+
+
+def _draft_length(value: object) -> int:
+    if checks.integer(value, 0) > 0:
+        _no_draft(value)
+    return 0
+
+
+def _mesh(value: object) -> str:
+    axes = sorted(checks.text(value).replace(" ", "").split(","))
+    if axes not in (["tp=1"], ["dp=1"], ["dp=1", "tp=1"]):
+        raise Invalid(f"{show(value)} is not supported: this version runs on one device (tp=1)")
+    return "tp=1"
+
+
+def _option(default: object, check: Callable[[object], object], help: str) -> Any:
+    return field(default=default, metadata={"check": check, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checked options. Where a field is None, the runtime chooses."""
+
+    dtype: Literal["bfloat16", "float32"] = _option(
+        "bfloat16",
+        _one_of("bfloat16", "float32"),
+        "Type of activations and unquantised weights: bfloat16 or float32.",
+    )
+    quant: Literal["q8_0", "q4_0"] | None = _option(
+        None, _quant, "Quantise the weights as they load: q8_0, q4_0 or none."
+    )
+    kv_dtype: Literal["bfloat16", "float32"] | None = _option(
+        None, _one_of("bfloat16", "float32"), "Type of the KV pool. It must equal dtype."
+    )
+    max_batch: int | None = _option(
+        None, _count, "Most sequences that decode at once; more wait their turn."
+    )
+    max_context: int | None = _option(
+        None, _count, "Most tokens in one sequence, prompt and reply together."
+    )
+    spec: Literal["auto", "off"] = _option(
+        "auto", _one_of("auto", "off"), "Speculative decoding: auto or off. Both decode plainly."
+    )
+    draft: str | None = _option(None, _no_draft, "Draft model. None is supported.")
+    k: int | None = _option(None, _draft_length, "Tokens drafted in a step. Only 0 is supported.")
+    mesh: str | None = _option(None, _mesh, "Device mesh. Only tp=1 is supported.")
+    prefix_cache: bool = _option(
+        True, checks.boolean, "Reuse the KV pages of prompt prefixes seen before."
+    )
+    cache_dir: Path | None = _option(None, _folder, "Folder of the compile cache.")
+    kv_cache_bytes: int | None = _option(None, _size(1), "Size of the KV pool, such as 4GiB.")
+    prefix_cache_bytes: int | None = _option(
+        None, _size(0), "Most of the KV pool that idle cached prefixes may hold, such as 1GiB."
+    )
+    memory_fraction: float | None = _option(
+        None, _fraction, "Share of the device's total memory to plan for: above 0, up to 1."
+    )
+    kernels: Literal["auto", "portable", "pallas"] = _option(
+        "auto",
+        _one_of("auto", "portable", "pallas"),
+        "pallas demands the tuned GPU kernels, portable runs jax.numpy, auto picks.",
+    )
+    revision: str | None = _option(None, _revision, "Branch, tag or commit of a hub model.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            checked = check_option(option.name, getattr(self, option.name))
+            object.__setattr__(self, option.name, checked)
+        if self.kv_dtype not in (None, self.dtype):
+            raise OptionError(
+                f"kv_dtype {self.kv_dtype!r} is not supported: it must equal dtype ({self.dtype})"
+            )
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, object]) -> "Options":
+        """Like `Options(**values)`, but an unknown name is an `OptionError` with a hint."""
+        return cls(**{name: check_option(name, value) for name, value in values.items()})
+
+    def to_mapping(self) -> dict[str, object]:
+        """The options that differ from their defaults, as JSON values that `from_mapping` takes."""
+        values = {option.name: getattr(self, option.name) for option in fields(self)}
+        return {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in values.items()
+            if value != _FIELDS[name].default
+        }
+
+
+_FIELDS = {option.name: option for option in fields(Options)}
+
+
+def check_option(name: str, value: object) -> Any:
+    """One option's value in its stored form. None stands for the option's default."""
+    if name not in _FIELDS:
+        raise OptionError(checks.unknown("option", name, _FIELDS))
+    if value is None:
+        return _FIELDS[name].default
+    try:
+        return _FIELDS[name].metadata["check"](value)
+    except Invalid as problem:
+        raise OptionError(f"{name} {problem}") from None

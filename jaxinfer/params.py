@@ -1,0 +1,171 @@
+"""A request's sampling settings. What depends on the model is checked in `jaxinfer.requests`."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+from jaxinfer import checks
+from jaxinfer.checks import Invalid, show
+from jaxinfer.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 1024
+
+_FLOAT32_TINY = 2.0**-126  # The device reads anything smaller as zero.
+_FLOAT32_MAX = 3.4e38
+# A logit of 1e4, scaled by the largest penalty and divided by the smallest temperature, is still
+# a finite float32.
+_MIN_TEMPERATURE = 1e-30
+_MAX_REPETITION_PENALTY = 1e3
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens, and when to stop. A bad value raises `RequestError`.
+
+    None means unset: the value then comes from the recipe, then from the checkpoint's
+    `generation_config.json`, and last from a neutral default that leaves the model's distribution
+    as it is and generates until an end token or the end of the context.
+
+    Attributes:
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps this many of the likeliest tokens. 0 keeps all.
+        top_p: Keeps the fewest likeliest tokens whose probabilities reach this sum.
+        min_p: Keeps tokens at least this fraction as likely as the likeliest.
+        seed: Makes sampling repeatable. A negative seed is read as its 64-bit two's complement.
+        repetition_penalty: Scales the logits of tokens in the prompt or the reply. 1 is neutral.
+        presence_penalty: Subtracted from the logit of each token that is in the reply.
+        frequency_penalty: Subtracted from a token's logit for each time it is in the reply.
+        logit_bias: Token id to a number that is added to its logit.
+        min_tokens: No end token, stop id or stop string ends the reply within this many tokens.
+        max_tokens: The longest reply. 0 only scores the prompt.
+        stop: Strings that end the reply. The text stops just before the match.
+        stop_token_ids: Ids that end the reply, beside the model's end tokens.
+        ignore_eos: Generates past the model's end tokens.
+        logprobs: Reports each new token's log-probability, with this many alternatives.
+        prompt_logprobs: The same for the prompt's tokens.
+        echo: Puts the prompt before the reply's text. With `logprobs`, scores the prompt too.
+        n: How many choices to generate.
+    """
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Collection[int] | None = None
+    ignore_eos: bool | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    n: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in _set_fields(self).items():
+            try:
+                object.__setattr__(self, name, _CHECKS[name](value))
+            except Invalid as problem:
+                raise RequestError(f"{name} {problem}") from None
+        low, high = self.min_tokens, self.max_tokens
+        if low is not None and high is not None and low > high:
+            raise RequestError(f"min_tokens ({show(low)}) is more than max_tokens ({show(high)})")
+
+
+def params_from_mapping(values: Mapping[str, Any]) -> SamplingParams:
+    """Like `SamplingParams(**values)`, but an unknown name is a `RequestError` with a hint."""
+    for name in values:
+        if name not in _CHECKS:
+            raise RequestError(checks.unknown("sampling setting", name, _CHECKS))
+    return SamplingParams(**values)
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    """`params`, with its unset fields taken from `defaults`."""
+    return replace(defaults, **_set_fields(params))
+
+
+def _set_fields(params: SamplingParams) -> dict[str, Any]:
+    values = {field.name: getattr(params, field.name) for field in fields(params)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _real(value: object, low: float, high: float, smallest: float = _FLOAT32_TINY) -> float:
+    real = checks.number(value, low, high)
+    if 0 < abs(real) < smallest:
+        raise Invalid(f"{real:g} is too small for float32 arithmetic; the least is {smallest:g}")
+    return real + 0.0  # Turns -0.0 into 0.0.
+
+
+def _top_p(value: object) -> float:
+    share = _real(value, 0, 1)
+    if share == 0:
+        raise Invalid("must be more than 0; for greedy decoding, set temperature to 0")
+    return share
+
+
+def _logit_bias(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise Invalid(f"must map token ids to numbers, not {show(value)}")
+    biases = {}
+    for token, bias in value.items():
+        try:
+            biases[checks.integer(token, 0)] = _real(bias, -100, 100)
+        except Invalid as problem:
+            raise Invalid(f"entry {show(token)} {problem}") from None
+    return biases
+
+
+def _items(value: object, kind: str, most: int) -> Collection[object]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+        raise Invalid(f"must be a list of {kind}, not {show(value)}")
+    if len(value) > most:
+        raise Invalid(f"has {len(value)} {kind}; the limit is {most}")
+    return value
+
+
+def _stop(value: object) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else _items(value, "strings", MAX_STOPS)
+    stops = tuple(map(checks.text, items))
+    for stop in stops:
+        if not 1 <= len(stop) <= MAX_STOP_LENGTH:
+            raise Invalid(f"strings must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+    return stops
+
+
+def _stop_token_ids(value: object) -> tuple[int, ...]:
+    return tuple(checks.integer(token, 0) for token in _items(value, "ids", MAX_STOP_IDS))
+
+
+_natural = partial(checks.integer, low=0)
+_CHECKS: dict[str, Callable[[object], object]] = {
+    "temperature": partial(_real, low=0, high=_FLOAT32_MAX, smallest=_MIN_TEMPERATURE),
+    "top_k": _natural,
+    "top_p": _top_p,
+    "min_p": partial(_real, low=0, high=1),
+    "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
+    "repetition_penalty": partial(
+        _real, low=1 / _MAX_REPETITION_PENALTY, high=_MAX_REPETITION_PENALTY
+    ),
+    "presence_penalty": partial(_real, low=-2, high=2),
+    "frequency_penalty": partial(_real, low=-2, high=2),
+    "logit_bias": _logit_bias,
+    "min_tokens": _natural,
+    "max_tokens": _natural,
+    "stop": _stop,
+    "stop_token_ids": _stop_token_ids,
+    "ignore_eos": checks.boolean,
+    "logprobs": _natural,
+    "prompt_logprobs": _natural,
+    "echo": checks.boolean,
+    "n": partial(checks.integer, low=1, high=MAX_CHOICES),
+}
