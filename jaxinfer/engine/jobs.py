@@ -1,0 +1,44 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from jaxinfer.engine.runner import Sampling, Token
+from jaxinfer.errors import JaxinferError
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One choice of one request."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_tokens: int  # 0 only scores. The reply also ends, as "length", at the context limit.
+    prompt_logprobs: int | None = None  # How many alternatives to report at each prompt token.
+    logits: bool = False  # Return the logits at every prompt token. Needs max_tokens=0.
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """News of one job. Its last event, and no other, has a `finish_reason` or an `error`."""
+
+    tokens: tuple[Token, ...] = ()  # New tokens. A sampled stop id is among them.
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # Prompt tokens that the prefix cache supplied; the same in each event.
+    # In the first event only: one for each prompt token, the first with no logprob.
+    prompt_logprobs: tuple[Token, ...] | None = None
+    logits: np.ndarray | None = None  # float32 [len(prompt), model's vocabulary]
+    error: JaxinferError | None = None
+
+    @property
+    def terminal(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+
+# Runs on the engine's thread between device steps, so it must do no more than enqueue.
+Sink = Callable[[Event], None]

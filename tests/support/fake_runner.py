@@ -1,0 +1,239 @@
+"""A Runner with no model, which notices everything a real one would get silently wrong.
+
+Each cell of a page holds a hash of its token, of the path that wrote it (prefill or decode), and
+of every earlier cell as found through the slot's page table. A sampled token is a hash of those
+cells and, above temperature 0, of the seed and choice. So a wrong page, a stale page, or a position
+computed by the other path changes the reply. Calls that break the protocol raise `ProtocolError`.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, PrefillRow, Sampling, Token
+
+Script = Callable[[Sequence[int], Sampling], Sequence[int] | None]
+
+
+class ProtocolError(AssertionError):
+    pass
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ProtocolError(message)
+
+
+def _hash(*parts: object) -> int:
+    """64 bits, never 0, which marks an unwritten cell."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") or 1
+
+
+@dataclass
+class _Stream:
+    sampling: Sampling
+    prompt_length: int
+    script: Sequence[int]
+    token: int
+    position: int  # Of `token`, which has not been fed yet.
+
+
+@dataclass
+class _Pending:
+    runner: "FakeRunner"
+    call: int
+    value: Any
+    ready_at: float
+
+    def result(self) -> Any:
+        self.runner.record("result", self.call)
+        if (wait := self.ready_at - time.monotonic()) > 0:
+            time.sleep(wait)
+        return self.value
+
+
+class FakeRunner:
+    """Implements `Runner` on the host.
+
+    `script` gives the first tokens of replies: one list for all, or a function of the prompt and
+    settings. Past its end, or where it returns None, tokens are hashes.
+    `step_delay` and `row_delay` are the seconds of device time that a decode step and a prefill
+    row take; as on a device, only `result` waits for them.
+    `calls` lists (method, argument); for "result" the argument is the launch's index in `calls`.
+    `on_call` sees each entry first, and may raise to play a failing device.
+    """
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int = 1000,
+        slots: int = 8,
+        context: int = 2048,
+        pages: int | None = None,
+        page_bytes: int = 1024,
+        prefill_rows: int = 8,
+        prefill_rows_beside_decode: int = 2,
+        script: Sequence[int] | Script | None = None,
+        step_delay: float = 0.0,
+        row_delay: float = 0.0,
+        tokens_per_step: int = 1,
+    ) -> None:
+        pages = slots * -(-context // PAGE_SIZE) if pages is None else pages
+        _require(pages * PAGE_SIZE >= context, "one sequence of `context` tokens must fit")
+        self.limits = Limits(
+            slots, context, pages, page_bytes, prefill_rows, prefill_rows_beside_decode, vocab_size
+        )
+        self.script = script
+        self.step_delay = step_delay
+        self.row_delay = row_delay
+        self.tokens_per_step = tokens_per_step
+        self.calls: list[tuple[str, Any]] = []
+        self.on_call: Callable[[str, Any], None] | None = None
+        self._cells = np.zeros((pages, PAGE_SIZE), np.uint64)
+        self._tokens = np.full((pages, PAGE_SIZE), -1)
+        self._tables: list[list[int]] = [[] for _ in range(slots)]
+        self._streams: dict[int, _Stream] = {}
+        self._latest_rows: list[list[int]] = []
+        self._busy_until = 0.0
+
+    def record(self, method: str, argument: Any) -> None:
+        if self.on_call:
+            self.on_call(method, argument)
+        self.calls.append((method, argument))
+
+    def arguments(self, method: str) -> list[Any]:
+        """The argument of each call of `method` so far."""
+        return [argument for name, argument in self.calls if name == method]
+
+    def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        self.record("set_pages", (slot, first, tuple(pages)))
+        table = self._table(slot)
+        _require(pages, "set_pages changes nothing")
+        _require(0 <= first <= len(table), "the page table would have a hole")
+        _require((first + len(pages) - 1) * PAGE_SIZE < self.limits.context, "table too long")
+        self._check_pages([*table[:first], *pages])
+        # Forgetting later entries makes any reliance on a previous owner's pages an error.
+        table[first:] = pages
+
+    def prefill(self, rows: Sequence[PrefillRow]) -> _Pending:
+        self.record("prefill", tuple(rows))
+        _require(1 <= len(rows) <= self.limits.prefill_rows, f"a prefill of {len(rows)} rows")
+        self._latest_rows = []
+        for row in rows:
+            _require(row.start % PAGE_SIZE == 0, "a row must start a page")
+            _require(1 <= len(row.tokens) <= PAGE_SIZE, f"a row of {len(row.tokens)} tokens")
+            self._streams.pop(row.slot, None)
+            page = self._page(row.slot, row.start)
+            self._cells[page], self._tokens[page] = 0, -1
+            self._latest_rows.append(self._write(row.slot, row.start, row.tokens, "prefill"))
+        return self._launch(None, self.row_delay * len(rows))
+
+    def score(self, row: int, targets: Sequence[int], top: int) -> _Pending:
+        self.record("score", row)
+        cells = self._row(row)
+        _require(1 <= len(targets) <= len(cells), f"{len(targets)} targets, {len(cells)} tokens")
+        return self._launch([self._token(c, t, top) for c, t in zip(cells, targets, strict=False)])
+
+    def logits(self, row: int) -> _Pending:
+        self.record("logits", row)
+        logits = np.full((PAGE_SIZE, self.limits.vocab_size), np.nan, np.float32)
+        for i, cell in enumerate(self._row(row)):
+            logits[i] = np.random.default_rng(cell).standard_normal(self.limits.vocab_size)
+        return self._launch(logits)
+
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]
+    ) -> None:
+        self.record("start", (slot, len(prompt), len(generated)))
+        *held, token = [*prompt, *generated]
+        found = self._tokens[self._table(slot)].ravel()[: len(held)].tolist()
+        _require(found == held, f"slot {slot}'s pages do not hold its tokens")
+        script = self.script(prompt, sampling) if callable(self.script) else self.script
+        self._streams[slot] = _Stream(sampling, len(prompt), script or (), token, len(held))
+
+    def decode(self, slots: Sequence[int]) -> _Pending:
+        self.record("decode", tuple(slots))
+        _require(slots and len(set(slots)) == len(slots), f"a decode of slots {slots}")
+        return self._launch([self._step(slot) for slot in slots], self.step_delay)
+
+    def save_pages(self, pages: Sequence[int]) -> object:
+        self.record("save_pages", tuple(pages))
+        self._check_pages(pages)
+        return self._cells[list(pages)], self._tokens[list(pages)]
+
+    def restore_pages(self, pages: Sequence[int], saved: Any) -> None:
+        self.record("restore_pages", tuple(pages))
+        self._check_pages(pages)
+        _require(len(saved[0]) == len(pages), "restoring to a different number of pages")
+        self._cells[list(pages)], self._tokens[list(pages)] = saved
+
+    def _launch(self, value: Any, seconds: float = 0.0) -> _Pending:
+        self._busy_until = max(self._busy_until, time.monotonic()) + seconds
+        return _Pending(self, len(self.calls) - 1, value, self._busy_until)
+
+    def _step(self, slot: int) -> list[Token]:
+        _require(slot in self._streams, f"slot {slot} was not started")
+        stream = self._streams[slot]
+        room = self.limits.context - stream.position - 1
+        _require(room > 0, f"slot {slot} decodes past the context")
+        # How many drafts are accepted varies with the neighbours; the tokens must not.
+        count = 1 + _hash(len(self.calls), slot) % self.tokens_per_step
+        return [self._sample(slot, stream) for _ in range(min(count, room))]
+
+    def _sample(self, slot: int, stream: _Stream) -> Token:
+        (cell,) = self._write(slot, stream.position, [stream.token], "decode")
+        stream.position += 1
+        sampling, index = stream.sampling, stream.position - stream.prompt_length
+        noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
+        token = _hash(cell, noise) % self.limits.vocab_size
+        if index < len(stream.script):
+            token = stream.script[index]
+        while index < sampling.min_tokens and token in sampling.stop_token_ids:
+            token = (token + 1) % self.limits.vocab_size
+        stream.token = token
+        return self._token(cell, token, sampling.logprobs)
+
+    def _token(self, cell: int, token: int, top: int | None) -> Token:
+        if top is None:
+            return Token(token)
+        _require(0 <= top <= MAX_LOGPROBS, f"{top} alternatives")
+        logprob = -(1 + _hash(cell, token) % 4096) / 1024
+        ranked = (((token + i) % self.limits.vocab_size, logprob - i) for i in range(top))
+        return Token(token, logprob, tuple(ranked))
+
+    def _write(self, slot: int, start: int, tokens: Sequence[int], path: str) -> list[int]:
+        _require(start + len(tokens) <= self.limits.context, "a write past the context")
+        page = self._page(slot, start)
+        earlier = self._cells[self._table(slot)].ravel()[:start]
+        _require(earlier.all(), f"slot {slot} attends to a cell that nothing wrote")
+        context = hashlib.blake2b(earlier.tobytes(), digest_size=8)
+        cells = []
+        for offset, token in enumerate(tokens, start % PAGE_SIZE):
+            _require(0 <= token < self.limits.vocab_size, f"token id {token}")
+            cell = _hash(context.digest(), int(token), path)
+            self._cells[page, offset], self._tokens[page, offset] = cell, token
+            context.update(cell.to_bytes(8, "little"))
+            cells.append(cell)
+        return cells
+
+    def _table(self, slot: int) -> list[int]:
+        _require(0 <= slot < self.limits.slots, f"slot {slot}")
+        return self._tables[slot]
+
+    def _page(self, slot: int, position: int) -> int:
+        table = self._table(slot)
+        _require(position // PAGE_SIZE < len(table), f"slot {slot} has no page for {position}")
+        return table[position // PAGE_SIZE]
+
+    def _row(self, row: int) -> list[int]:
+        _require(0 <= row < len(self._latest_rows), f"the latest prefill has no row {row}")
+        return self._latest_rows[row]
+
+    def _check_pages(self, pages: Sequence[int]) -> None:
+        _require(pages and len(set(pages)) == len(pages), f"pages {pages}")
+        _require(all(0 <= page < self.limits.pages for page in pages), f"pages {pages}")
