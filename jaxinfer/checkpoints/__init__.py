@@ -1,0 +1,7 @@
+"""Finds and reads a model's files. The quirks of file formats end here. Imports no JAX."""
+
+from jaxinfer.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from jaxinfer.checkpoints.shipped import configs_folder, shipped_config
+from jaxinfer.checkpoints.tensor_files import TensorInfo
+
+__all__ = ["Checkpoint", "TensorInfo", "configs_folder", "open_checkpoint", "shipped_config"]

@@ -1,0 +1,163 @@
+"""Safetensors files, single or sharded.
+
+The safetensors library maps a whole file, so resident memory grows to the size of the shard, and
+its errors do not say which file is cut short. The format is a length, a JSON header and raw
+bytes, so it is read directly.
+"""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxinfer.checkpoints.files import open_file, read_json
+from jaxinfer.errors import CheckpointError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_COMPARE_ELEMENTS = 1 << 22
+_DTYPES: dict[str, Any] = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "BOOL": np.bool_,
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    path: Path
+    offset: int
+
+    def read(self) -> np.ndarray:
+        return self._read_elements(0, math.prod(self.shape)).reshape(self.shape)
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Compares values, a few megabytes at a time."""
+        if self.shape != other.shape:
+            return False
+        size = math.prod(self.shape)
+        for start in range(0, size, _COMPARE_ELEMENTS):
+            count = min(_COMPARE_ELEMENTS, size - start)
+            ours, theirs = self._read_elements(start, count), other._read_elements(start, count)
+            if ours.dtype != theirs.dtype:
+                ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+            if not np.array_equal(ours.view(np.uint8), theirs.view(np.uint8)):
+                return False
+        return True
+
+    def _read_elements(self, start: int, count: int) -> np.ndarray:
+        raw = np.empty(count * self.dtype.itemsize, np.uint8)
+        with open_file(self.path) as file:  # Opened for each read, so threads share no position.
+            file.seek(self.offset + start * self.dtype.itemsize)
+            if file.readinto(raw.data) != raw.size:
+                raise CheckpointError(f"{self.path} was truncated while it was being loaded")
+        return raw.view(self.dtype)
+
+
+def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Reads and checks every header. As in transformers, a single file wins over an index."""
+    if os.path.lexists(folder / SINGLE_FILE):
+        return _read_header(folder / SINGLE_FILE)
+    if not os.path.lexists(folder / INDEX_FILE):
+        raise CheckpointError(_why_no_weights(folder))
+    shard_of = read_index(folder / INDEX_FILE)
+    headers = {shard: _read_header(folder / shard) for shard in sorted(set(shard_of.values()))}
+    # A tensor that the index leaves out is kept, so that it can be refused as unexplained.
+    tensors = {name: tensor for header in headers.values() for name, tensor in header.items()}
+    for name, shard in shard_of.items():
+        if name not in headers[shard]:
+            raise CheckpointError(f"{folder / shard} lacks {name!r}, which the index places there")
+        tensors[name] = headers[shard][name]
+    return tensors
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Maps each tensor's name to its shard's."""
+    shard_of = read_json(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
+        raise CheckpointError(f"{path} has no weight_map")
+    for shard in shard_of.values():
+        if not isinstance(shard, str) or not _stays_inside(shard):
+            raise CheckpointError(f"{path} names {shard!r}, which is not a file in its folder")
+    return shard_of
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
+
+
+def _why_no_weights(folder: Path) -> str:
+    for pattern, reason in [
+        ("*.safetensors", f"is neither named {SINGLE_FILE} nor listed by a {INDEX_FILE}"),
+        ("*.gguf", "is a GGUF file; only safetensors weights are supported"),
+        ("*.bin", "is a PyTorch pickle; only safetensors weights are supported"),
+    ]:
+        if found := sorted(folder.glob(pattern)):
+            return f"{found[0]} {reason}"
+    return f"{folder} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE} is there"
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    with open_file(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        prefix = file.read(8)
+        length = int.from_bytes(prefix, "little")
+        if prefix.startswith(b"GGUF"):
+            raise CheckpointError(f"{path} is a GGUF file; only safetensors weights are supported")
+        if length > _MAX_HEADER_BYTES:
+            raise CheckpointError(f"{path} is not safetensors: it claims a {length:,}-byte header")
+        if 8 + length > size:
+            raise CheckpointError(f"{path} is truncated: it ends in its header, at byte {size:,}")
+        text = file.read(length)
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise CheckpointError(f"{path} is not safetensors: its header is not a JSON object")
+    header.pop("__metadata__", None)
+    tensors = {name: _parse(path, name, fields, 8 + length) for name, fields in header.items()}
+
+    end = 8 + length
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if tensor.offset != end:
+            raise CheckpointError(f"{path} is damaged: {name!r} overlaps a tensor or leaves a gap")
+        end += tensor.nbytes
+    if size != end:
+        fault = "truncated" if size < end else "damaged"
+        raise CheckpointError(f"{path} is {fault}: it has {size:,} bytes and should have {end:,}")
+    return tensors
+
+
+def _parse(path: Path, name: str, fields: object, data_start: int) -> StoredTensor:
+    match fields:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and number >= 0 for number in (*shape, begin, end)
+        ):
+            if code not in _DTYPES:
+                raise CheckpointError(f"{path} stores {name!r} as unsupported dtype {code!r}")
+            dtype = np.dtype(_DTYPES[code])
+            if math.prod(shape) * dtype.itemsize == end - begin:
+                return StoredTensor(tuple(shape), dtype, end - begin, path, data_start + begin)
+    raise CheckpointError(f"{path} is damaged: its header describes {name!r} inconsistently")
