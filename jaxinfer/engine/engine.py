@@ -1,0 +1,118 @@
+"""The scheduler on a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+from jaxinfer.engine.jobs import Job, Sink
+from jaxinfer.engine.runner import Runner
+from jaxinfer.engine.scheduler import DEFAULT_SWAP_BYTES, Scheduler
+from jaxinfer.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+
+class Handle:
+    """A submitted job."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
+
+    def cancel(self) -> None:
+        """Ends the job as "cancelled", if it has not ended. Takes no lock and never waits."""
+        self._cancel()
+
+
+class Engine:
+    """Runs jobs on a runner that nothing else may call meanwhile. Every method is thread-safe.
+
+    `prefix_cache_bytes` bounds the pages that are kept for no running job; without it they stay
+    until the pool needs them. `swap_bytes` bounds the host memory for preempted jobs, beyond which
+    they are recomputed. `tokens_per_step` is the most that one `Runner.decode` gives a slot.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefix_cache: bool = True,
+        prefix_cache_bytes: int | None = None,
+        swap_bytes: int = DEFAULT_SWAP_BYTES,
+        tokens_per_step: int = 1,
+    ) -> None:
+        self._scheduler = Scheduler(
+            runner,
+            prefix_cache=prefix_cache,
+            prefix_cache_bytes=prefix_cache_bytes,
+            swap_bytes=swap_bytes,
+            tokens_per_step=tokens_per_step,
+        )
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # No job enters the inbox once `_refusal` is set, so the thread's last look finds them all.
+        # Reentrant, because the garbage collector may run a finaliser that calls `close`.
+        self._lock = threading.RLock()
+        self._refusal: str | None = None
+        self._failed = False
+        self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def failed(self) -> bool:
+        """Whether the runner has raised. A failed engine takes no more jobs."""
+        return self._failed
+
+    def submit(self, job: Job, sink: Sink) -> Handle:
+        """Queues a job, whose sink will get exactly one terminal event.
+
+        Raises RequestError or EngineError instead, and then never calls the sink.
+        """
+        stream = self._scheduler.prepare(job, sink)
+        add = partial(self._scheduler.add, stream)
+        with self._lock:
+            if self._refusal is not None:
+                raise EngineError(self._refusal)
+            self._inbox.put(add)
+        return Handle(partial(self._inbox.put, partial(self._scheduler.cancel, stream)))
+
+    def stats(self) -> dict[str, int]:
+        """Totals since the start, and present levels. Never waits for the device."""
+        return self._scheduler.stats()
+
+    def close(self) -> None:
+        """Ends unfinished jobs with an EngineError, and waits until the runner is left alone."""
+        self._refuse("the engine is closed")
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _refuse(self, reason: str) -> str:
+        with self._lock:
+            self._refusal = self._refusal or reason
+            return self._refusal
+
+    def _run(self) -> None:
+        try:
+            while self._refusal is None:
+                if self._scheduler.busy:
+                    self._scheduler.step()
+                else:
+                    self._inbox.get()()
+                self._empty_inbox()
+            reason = self._refusal
+        except BaseException as error:  # Whatever it is, clients are waiting to be told.
+            self._failed = True
+            summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+            reason = self._refuse(f"the engine failed: {summary}")
+            logger.error("The engine failed: %s", summary)
+            logger.debug("Where the engine failed", exc_info=True)
+        try:
+            self._empty_inbox()
+        finally:
+            self._scheduler.abort(reason)
+
+    def _empty_inbox(self) -> None:
+        # Bounded by what is there now, so that a flood of submissions cannot hold up the device.
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()

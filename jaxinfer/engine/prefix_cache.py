@@ -1,0 +1,85 @@
+"""An index of pages by the tokens that they and all earlier pages were made from."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from jaxinfer.engine.runner import PAGE_SIZE
+
+
+def page_keys(tokens: Sequence[int]) -> list[bytes]:
+    """A key for each whole page of `tokens`.
+
+    The hash is cryptographic because a collision would hand one client's state to another.
+    """
+    keys = []
+    key = bytes(32)
+    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
+        key = hashlib.sha256(key + array("q", tokens[end - PAGE_SIZE : end]).tobytes()).digest()
+        keys.append(key)
+    return keys
+
+
+class PrefixCache:
+    """Published pages. Those that no sequence holds are idle, and are evicted oldest first.
+
+    Whoever holds a page holds all of its ancestors, and lets go of the last page first. So a page
+    is idle before its parent is, and plain LRU order evicts leaves before their parents.
+    """
+
+    def __init__(self) -> None:
+        self._pages: dict[bytes, int] = {}
+        self._entries: dict[int, tuple[bytes, int | None]] = {}  # page -> (key, parent page)
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self.evictions = 0
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._entries
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def match(self, keys: Sequence[bytes], first: int = 0) -> list[int]:
+        """The pages for `keys[first:]`, up to the first miss."""
+        pages = []
+        for index in range(first, len(keys)):
+            page = self._pages.get(keys[index])
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def publish(self, key: bytes, page: int, parent: int | None) -> None:
+        """Indexes a held page, unless another has its key or its parent is not indexed."""
+        if key not in self._pages and (parent is None or parent in self._entries):
+            self._pages[key] = page
+            self._entries[page] = key, parent
+
+    def mark_idle(self, page: int) -> None:
+        self._idle[page] = None
+
+    def mark_held(self, page: int) -> None:
+        del self._idle[page]
+
+    def evict(self) -> int:
+        """Forgets the page that has been idle for longest, and returns it."""
+        page, _ = self._idle.popitem(last=False)
+        key, _ = self._entries.pop(page)
+        del self._pages[key]
+        self.evictions += 1
+        return page
+
+    def audit(self) -> list[int]:
+        """Checks the index and the eviction order, and returns the idle pages."""
+        if self._pages != {key: page for page, (key, _) in self._entries.items()}:
+            raise AssertionError("the prefix cache's two indexes disagree")
+        turn = {page: i for i, page in enumerate(self._idle)}
+        never = len(turn)
+        for page, (_, parent) in self._entries.items():
+            if parent is None:
+                continue
+            if parent not in self._entries or turn.get(parent, never) < turn.get(page, never):
+                raise AssertionError(f"page {page} outlives its parent, page {parent}")
+        return list(self._idle)

@@ -1,0 +1,381 @@
+"""Decides what the device does next.
+
+Each `step` launches one prefill or one decode, and then reads the launch before it. So the device
+always has work queued while the host is busy, tokens never wait for anything launched after them,
+and at most two launches are unread when a cancellation arrives.
+
+Streams are admitted oldest first and preempted newest first, so every running stream is older than
+every waiting one. The oldest can take the whole pool, in which it fits, so it always finishes.
+"""
+
+import logging
+from collections import deque
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.engine.jobs import FinishReason, Job, Sink
+from jaxinfer.engine.memory import Memory
+from jaxinfer.engine.pages import pages_for
+from jaxinfer.engine.runner import PAGE_SIZE, Pending, PrefillRow, Runner, Token
+from jaxinfer.engine.stream import Phase, ReplayError, Stream
+from jaxinfer.errors import EngineError, JaxinferError
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_SWAP_BYTES = 4 * 2**30
+# When a burst meets an idle engine, its first decode waits for up to this many more full-size
+# prefills. Once anything streams, the rest of the burst has to enter by the small ones.
+RAMP_PREFILLS = 4
+
+
+@dataclass
+class _Counters:
+    jobs: int = 0
+    cancelled: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefilled_tokens: int = 0  # Computed, including any computed again after preemption.
+    generated_tokens: int = 0
+    steps: int = 0  # Decode steps.
+    prefill_steps: int = 0
+    preemptions: int = 0  # Swaps, replays, and restarts of streams that were still in prefill.
+    swaps: int = 0
+    replays: int = 0
+
+
+class _Decode(NamedTuple):
+    streams: list[Stream]
+    tokens: Pending[list[list[Token]]]
+
+
+class _ScoredRow(NamedTuple):
+    stream: Stream
+    scores: Pending[list[Token]] | None
+    logits: Pending[np.ndarray] | None
+
+
+class _Prefill(NamedTuple):
+    done: Pending[None]
+    scored_rows: list[_ScoredRow]
+
+
+class Scheduler:
+    """For one thread, except that any may call `prepare` and `stats`.
+
+    `tokens_per_step` is the most tokens that one decode may give a slot. The next step is launched
+    before the count is known, so pages are provided for the most.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefix_cache: bool = True,
+        prefix_cache_bytes: int | None = None,
+        swap_bytes: int = DEFAULT_SWAP_BYTES,
+        tokens_per_step: int = 1,
+    ) -> None:
+        self._runner = runner
+        self._limits = runner.limits
+        self._use_cache = prefix_cache
+        self._tokens_per_step = tokens_per_step
+        self._memory = Memory(runner, prefix_cache_bytes, swap_bytes)
+        self._pool = self._memory.pool
+        self._counters = _Counters()
+        self._running: list[Stream] = []  # Oldest first.
+        self._waiting: deque[Stream] = deque()  # Oldest first, so the preempted lead.
+        self._unread: deque[_Decode | _Prefill] = deque()
+        self._decoded_last = False
+        self._ramp_prefills = 0
+        self._shortest_next = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting or self._unread)
+
+    def prepare(self, job: Job, sink: Sink) -> Stream:
+        """Raises RequestError for a job that the device cannot run."""
+        return Stream(job, sink, self._limits, self._use_cache)
+
+    def add(self, stream: Stream) -> None:
+        self._counters.jobs += 1
+        self._counters.prompt_tokens += len(stream.prompt)
+        self._waiting.append(stream)
+
+    def cancel(self, stream: Stream) -> None:
+        if stream.phase is not Phase.ENDED:
+            self._counters.cancelled += 1
+            self._end(stream, finish_reason="cancelled")
+
+    def step(self) -> None:
+        """If this raises, the device's state is unknown and only `abort` may follow."""
+        self._admit()
+        prefilling = self._advance_prompts()
+        launched = self._launch_prefill(prefilling) or self._launch_decode()
+        while len(self._unread) > (1 if launched else 0):
+            self._read()
+        if not self._running and self._pool.in_use:
+            raise AssertionError(f"{self._pool.in_use} pages are held by no stream")
+
+    def abort(self, message: str) -> None:
+        """Ends every job with an EngineError, without touching the runner."""
+        self._unread.clear()
+        for stream in [*self._running, *self._waiting]:
+            try:
+                self._end(stream, error=EngineError(message))
+            except Exception:
+                logger.exception("Could not free a job's pages")
+
+    def stats(self) -> dict[str, int]:
+        free, cached = self._pool.free, self._pool.cache.idle
+        return asdict(self._counters) | {
+            "running": len(self._running),
+            "waiting": len(self._waiting),
+            "swapped": self._memory.swapped,
+            "swap_bytes": self._memory.swap_bytes,
+            "pages_total": self._pool.size,
+            "pages_in_use": self._pool.size - free - cached,
+            "pages_cached": cached,
+            "pages_free": free,
+            "pages_evicted": self._pool.cache.evictions,
+        }
+
+    def audit(self) -> None:
+        """Raises AssertionError if a page, a slot or swap space is unaccounted for."""
+        self._memory.audit(self._running, self._waiting)
+
+    # Admission and preemption
+
+    def _admit(self) -> None:
+        while self._waiting and self._memory.has_free_slot and self._fits(self._waiting[0]):
+            stream = self._waiting.popleft()
+            self._running.append(stream)
+            stream.phase = Phase.PREFILLING
+            self._memory.assign_slot(stream)
+            if self._memory.is_swapped(stream):
+                self._memory.swap_in(stream)
+                self._start(stream)
+            else:
+                self._counters.cached_tokens += self._memory.take_cached(stream)
+
+    def _fits(self, stream: Stream) -> bool:
+        """Whether it and all running streams could gain a page of new tokens each.
+
+        Nothing is reserved, but this keeps a victim out until there is room for it to make
+        progress. The others go on growing while a replay catches up, so that is counted too.
+        """
+        horizon = PAGE_SIZE + len(stream.sent) - stream.made
+        wanted = self._pages_after(stream, PAGE_SIZE) - self._memory.shareable(stream)
+        for other in self._running:
+            wanted += max(0, self._pages_after(other, horizon) - len(other.pages))
+        return wanted <= self._pool.available
+
+    def _pages_after(self, stream: Stream, new_tokens: int) -> int:
+        if not stream.max_tokens:
+            return stream.prefill_pages
+        most = stream.max_tokens + self._tokens_per_step - 1
+        return self._pages_to_make(stream, min(len(stream.sent) + new_tokens, most))
+
+    def _pages_to_make(self, stream: Stream, reply_tokens: int) -> int:
+        return pages_for(min(len(stream.prompt) + reply_tokens - 1, self._limits.context))
+
+    def _relieve_pool(self) -> None:
+        """One move towards a free page. Reading comes first, because it may end a stream."""
+        if self._unread:
+            self._read()
+            return
+        victim = self._running[-1]
+        self._counters.preemptions += 1
+        if victim.phase is Phase.DECODING:
+            if self._memory.swap_out(victim):
+                self._counters.swaps += 1
+            else:
+                self._counters.replays += 1
+                victim.made = 0
+        self._memory.release(victim)
+        victim.phase = Phase.WAITING
+        self._waiting.appendleft(self._running.pop())
+
+    # Prefill
+
+    def _advance_prompts(self) -> list[Stream]:
+        """Starts the streams whose prompts are in, and returns those with rows left."""
+        prefilling = []
+        for stream in [s for s in self._running if s.phase is Phase.PREFILLING]:
+            self._counters.cached_tokens += self._memory.take_cached(stream)
+            if stream.rows_left:
+                prefilling.append(stream)
+            elif stream.max_tokens:
+                self._start(stream)
+            elif not stream.awaits_scores:
+                self._end(stream, finish_reason="length")
+        return prefilling
+
+    def _start(self, stream: Stream) -> None:
+        self._memory.map_pages(stream)
+        slot = self._memory.slots[stream]
+        self._runner.start(slot, stream.job.sampling, stream.prompt, stream.sent[: stream.made])
+        stream.phase = Phase.DECODING
+
+    def _row_allowance(self, prefilling: list[Stream]) -> int:
+        full = self._limits.prefill_rows
+        decoding = [s for s in self._running if s.phase is Phase.DECODING]
+        if not decoding:
+            return full
+        if (
+            self._ramp_prefills < RAMP_PREFILLS
+            and not any(s.sent or s.unread_steps for s in decoding)
+            and any(s.rows_left <= full for s in prefilling)
+        ):
+            self._ramp_prefills += 1
+            return full
+        return self._limits.prefill_rows_beside_decode if self._decoded_last else 0
+
+    def _launch_prefill(self, prefilling: list[Stream]) -> bool:
+        if not prefilling or not (allowance := self._row_allowance(prefilling)):
+            return False
+        # The newest stream waits for a page, since preempting it would only undo its own work.
+        while not self._pool.available and self._running[-1] is not prefilling[0]:
+            self._relieve_pool()
+        plan = self._plan_rows([s for s in prefilling if s.phase is Phase.PREFILLING], allowance)
+        if not plan:
+            return False
+        for stream, _ in plan:
+            self._memory.map_pages(stream)
+        done = self._runner.prefill([row for _, row in plan])
+        scored_rows = [
+            self._score(stream, index, row)
+            for index, (stream, row) in enumerate(plan)
+            if stream.scoring and row.start >= stream.scored
+        ]
+        self._unread.append(_Prefill(done, scored_rows))
+        self._decoded_last = False
+        self._counters.prefill_steps += 1
+        self._counters.prefilled_tokens += sum(len(row.tokens) for _, row in plan)
+        return True
+
+    def _plan_rows(self, streams: list[Stream], allowance: int) -> list[tuple[Stream, PrefillRow]]:
+        """Rows go by turns to the oldest prompt and to the one nearest its end.
+
+        So neither a short prompt nor a long one starves, and equal ones finish in order.
+        """
+        plan: list[tuple[Stream, PrefillRow]] = []
+        while streams and len(plan) < allowance:
+            stream = min(streams, key=lambda s: s.rows_left) if self._shortest_next else streams[0]
+            # An earlier row of this very plan may have published the page.
+            self._counters.cached_tokens += self._memory.take_cached(stream)
+            if stream.rows_left:
+                if not self._pool.available:
+                    break
+                start = len(stream.pages) * PAGE_SIZE
+                row = PrefillRow(self._memory.slots[stream], start, stream.row_tokens(start))
+                self._memory.add_prefill_page(stream)
+                plan.append((stream, row))
+                self._shortest_next = not self._shortest_next
+            if not stream.rows_left:
+                streams.remove(stream)
+        return plan
+
+    def _score(self, stream: Stream, index: int, row: PrefillRow) -> _ScoredRow:
+        top = stream.job.prompt_logprobs
+        targets = stream.prompt[row.start + 1 : row.start + 1 + len(row.tokens)]
+        return _ScoredRow(
+            stream,
+            self._runner.score(index, targets, top) if top is not None and targets else None,
+            self._runner.logits(index) if stream.job.logits else None,
+        )
+
+    # Decode
+
+    def _launch_decode(self) -> bool:
+        batch, growth = self._plan_decode()
+        while sum(growth.values()) > self._pool.available:
+            self._relieve_pool()
+            batch, growth = self._plan_decode()
+        if not batch:
+            return False
+        for stream, count in growth.items():
+            self._memory.grow(stream, count)
+            self._memory.map_pages(stream)
+        slots = self._memory.slots
+        self._unread.append(_Decode(batch, self._runner.decode([slots[s] for s in batch])))
+        for stream in batch:
+            stream.unread_steps += 1
+        self._decoded_last = True
+        self._ramp_prefills = 0
+        self._counters.steps += 1
+        return True
+
+    def _plan_decode(self) -> tuple[list[Stream], dict[Stream, int]]:
+        """The streams that unread steps cannot have brought to length, and the pages they lack."""
+        batch, growth = [], {}
+        width = self._tokens_per_step
+        for stream in self._running:
+            made = stream.made + stream.unread_steps * width
+            if stream.phase is Phase.DECODING and made < stream.max_tokens:
+                batch.append(stream)
+                if (count := self._pages_to_make(stream, made + width) - len(stream.pages)) > 0:
+                    growth[stream] = count
+        return batch, growth
+
+    # Results
+
+    def _read(self) -> None:
+        """Waits for the oldest launch. What it made for streams that have ended is dropped."""
+        launch = self._unread.popleft()
+        if isinstance(launch, _Decode):
+            for stream, tokens in zip(launch.streams, launch.tokens.result(), strict=True):
+                stream.unread_steps -= 1
+                if stream.phase is not Phase.ENDED:
+                    self._accept(stream, tokens)
+            return
+        launch.done.result()
+        for stream, scores, logits in launch.scored_rows:
+            if stream.phase is Phase.ENDED:
+                continue
+            stream.add_scores(
+                scores.result() if scores else [], logits.result() if logits else None
+            )
+            if not stream.max_tokens and not stream.awaits_scores:
+                self._end(stream, finish_reason="length")
+
+    def _accept(self, stream: Stream, tokens: list[Token]) -> None:
+        if len(tokens) > self._tokens_per_step:
+            raise AssertionError(
+                f"a step gave {len(tokens)} tokens, but tokens_per_step is {self._tokens_per_step}"
+            )
+        try:
+            new, finish_reason = stream.accept(tokens)
+        except ReplayError as error:
+            self._end(stream, error=EngineError(str(error)))
+            return
+        self._counters.generated_tokens += len(new)
+        if finish_reason:
+            self._end(stream, new, finish_reason)
+        elif new:
+            try:
+                stream.sink(stream.event(new))
+            except Exception as error:
+                logger.warning("Ending a job whose sink raised %r", error)
+                self._end(stream, error=EngineError(f"could not deliver tokens: {error!r}"))
+
+    def _end(
+        self,
+        stream: Stream,
+        tokens: tuple[Token, ...] = (),
+        finish_reason: FinishReason | None = None,
+        error: JaxinferError | None = None,
+    ) -> None:
+        """Frees first, so that whoever hears of the end finds it in `stats`."""
+        (self._waiting if stream.phase is Phase.WAITING else self._running).remove(stream)
+        stream.phase = Phase.ENDED
+        try:
+            self._memory.drop_swap(stream)
+            self._memory.release(stream)
+        finally:
+            try:
+                stream.sink(stream.event(tokens, finish_reason, error))
+            except Exception as sink_error:
+                logger.warning("A job's sink raised %r at its last event", sink_error)

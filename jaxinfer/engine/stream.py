@@ -1,0 +1,131 @@
+"""One job's progress through the engine."""
+
+from enum import Enum, auto
+
+import numpy as np
+
+from jaxinfer.engine.jobs import Event, FinishReason, Job, Sink
+from jaxinfer.engine.pages import pages_for
+from jaxinfer.engine.prefix_cache import page_keys
+from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Token
+from jaxinfer.errors import JaxinferError, RequestError
+
+
+class Phase(Enum):
+    WAITING = auto()  # New or preempted. Holds no slot and no page.
+    PREFILLING = auto()
+    DECODING = auto()
+    ENDED = auto()
+
+
+class ReplayError(Exception):
+    """A replayed stream made another token than the one its client already has."""
+
+
+class Stream:
+    """Built on the submitter's thread, which so pays for checking and hashing the prompt.
+
+    From then on only the scheduler's thread touches it.
+    """
+
+    def __init__(self, job: Job, sink: Sink, limits: Limits, use_cache: bool) -> None:
+        self.prompt = tuple(job.prompt)
+        _check(job, self.prompt, limits)
+        self.job = job
+        self.sink = sink
+        self.max_tokens = min(job.max_tokens, limits.context - len(self.prompt))
+        self.prefill_length = len(self.prompt) if job.logits else len(self.prompt) - 1
+        self.prefill_pages = pages_for(self.prefill_length)
+        # Only pages that prefill makes whole are shared: decode may round differently.
+        self.keys = page_keys(self.prompt[:-1]) if use_cache else []
+        # Cached pages have no logits, so a scoring stream computes every row itself.
+        self.scoring = job.logits or job.prompt_logprobs is not None
+
+        self.phase = Phase.WAITING
+        self.pages: list[int] = []
+        self.sent: list[int] = []  # The reply so far.
+        self.made = 0  # How much of the reply the pages reflect. Behind `sent` during a replay.
+        self.unread_steps = 0
+        self.pages_reached = 0  # The most prompt pages ever held: a restart counts none twice.
+        self.cached_tokens = 0
+
+        self.scored = 0  # Prefilled tokens whose scores and logits have been read.
+        self._scores = None if job.prompt_logprobs is None else [Token(self.prompt[0])]
+        self._logits: np.ndarray | None = None
+
+    @property
+    def rows_left(self) -> int:
+        """While prefilling: a row is launched as soon as it has a page."""
+        return self.prefill_pages - len(self.pages)
+
+    @property
+    def awaits_scores(self) -> bool:
+        return self.scoring and self.scored < self.prefill_length
+
+    def row_tokens(self, start: int) -> tuple[int, ...]:
+        return self.prompt[start : min(start + PAGE_SIZE, self.prefill_length)]
+
+    def add_scores(self, scores: list[Token], logits: np.ndarray | None) -> None:
+        """Records what was read for the next row."""
+        start, end = self.scored, min(self.scored + PAGE_SIZE, self.prefill_length)
+        if self._scores is not None:
+            self._scores += scores
+        if logits is not None:
+            if self._logits is None:
+                self._logits = np.empty((len(self.prompt), logits.shape[1]), np.float32)
+            self._logits[start:end] = logits[: end - start]
+        self.scored = end
+
+    def accept(self, tokens: list[Token]) -> tuple[tuple[Token, ...], FinishReason | None]:
+        """Takes a step's tokens. Returns those that are new and not past the end, and the end."""
+        new = []
+        for token in tokens:
+            index = self.made
+            self.made += 1
+            if index < len(self.sent):
+                if token.id != self.sent[index]:
+                    raise ReplayError(
+                        f"after preemption, reply token {index} was recomputed as {token.id} "
+                        f"but had been sent as {self.sent[index]}"
+                    )
+                continue
+            self.sent.append(token.id)
+            new.append(token)
+            if token.id in self.job.sampling.stop_token_ids:
+                return tuple(new), "stop"
+            if self.made == self.max_tokens:
+                return tuple(new), "length"
+        return tuple(new), None
+
+    def event(
+        self,
+        tokens: tuple[Token, ...] = (),
+        finish_reason: FinishReason | None = None,
+        error: JaxinferError | None = None,
+    ) -> Event:
+        """The next event. The first takes the prompt's scores with it, if they are complete."""
+        if not self.scoring:
+            return Event(tokens, finish_reason, self.cached_tokens, None, None, error)
+        scores, logits = (None, None) if self.awaits_scores else (self._scores, self._logits)
+        self._scores = self._logits = None
+        prompt_logprobs = None if scores is None else tuple(scores)
+        return Event(tokens, finish_reason, self.cached_tokens, prompt_logprobs, logits, error)
+
+
+def _check(job: Job, prompt: tuple[int, ...], limits: Limits) -> None:
+    """The last guard before the device, where one bad job would fail them all."""
+    if not prompt:
+        raise RequestError("the prompt is empty")
+    if len(prompt) > limits.context:
+        raise RequestError(f"the prompt has {len(prompt)} tokens; the limit is {limits.context}")
+    for token in min(prompt), max(prompt):
+        if not 0 <= token < limits.vocab_size:
+            raise RequestError(f"token id {token} is outside 0..{limits.vocab_size - 1}")
+    if job.max_tokens < 0:
+        raise RequestError(f"max_tokens must be 0 or more, not {job.max_tokens}")
+    if job.logits and job.max_tokens:
+        raise RequestError(f"logits needs max_tokens=0, not {job.max_tokens}")
+    if job.prompt_logprobs is not None and not 0 <= job.prompt_logprobs <= MAX_LOGPROBS:
+        raise RequestError(
+            f"prompt_logprobs must be in 0..{MAX_LOGPROBS}, not {job.prompt_logprobs}"
+        )

@@ -1,0 +1,93 @@
+"""Random arrivals, shared prefixes and cancellations in a small pool, audited at every step."""
+
+import random
+from collections import Counter
+
+import numpy as np
+
+from jaxinfer.engine.jobs import Job
+from jaxinfer.engine.runner import Sampling
+from tests.jaxinfer.engine.harness import Harness, prompt, solo
+from tests.support.fake_runner import FakeRunner
+
+CONTEXT = 500  # Not a whole number of pages.
+SEEDS = range(60)
+
+
+def random_job(rng):
+    shared = prompt(rng.choice([0, 0, 64, 65, 130, 260, 440]), seed=rng.randrange(3))
+    tokens = shared + prompt(rng.choice([0, 1, 2, 30, 60]), seed=rng.randrange(9)) or [7]
+    sampling = Sampling(
+        temperature=rng.choice([0, 1]),
+        seed=rng.randrange(3),
+        choice=rng.randrange(3),
+        stop_token_ids=frozenset(rng.sample(range(1000), rng.choice([0, 0, 10]))),
+        logprobs=rng.choice([None, 2]),
+    )
+    max_tokens = rng.choice([0, 1, 5, 70, 200, 400])
+    logits = not max_tokens and rng.random() < 0.3
+    return Job(tokens, sampling, max_tokens, rng.choice([None, None, None, 1]), logits)
+
+
+def random_harness(rng):
+    rows = rng.choice([1, 2, 8])
+    runner = FakeRunner(
+        context=CONTEXT,
+        slots=rng.choice([2, 4, 8]),
+        pages=rng.choice([8, 10, 14]),
+        page_bytes=1,
+        prefill_rows=rows,
+        prefill_rows_beside_decode=min(rows, rng.choice([1, 2])),
+        tokens_per_step=rng.choice([1, 1, 4]),
+    )
+    return Harness(
+        runner,
+        prefix_cache=rng.random() < 0.9,
+        prefix_cache_bytes=rng.choice([None, None, 0, 3]),
+        swap_bytes=rng.choice([0, 5, 1000]),
+    )
+
+
+def run_load(rng):
+    h, jobs, cancelled = random_harness(rng), {}, set()
+    while len(jobs) < 14:
+        for work in [random_job(rng)] * rng.choice([1, 1, 3]):
+            jobs[h.submit(work)] = work
+        h.step(rng.choice([0, 1, 3, 40, 200]))
+        if rng.random() < 0.3 and (live := [reply for reply in jobs if not reply.ended]):
+            cancelled.add(reply := rng.choice(live))
+            h.cancel(reply)
+    h.finish()
+    return h, jobs, cancelled
+
+
+def check(reply, work, cancelled):
+    alone = solo(work, CONTEXT)
+    if cancelled:
+        assert reply.end.finish_reason == "cancelled"
+        assert reply.tokens == alone.tokens[: len(reply.tokens)]
+        return
+    assert (reply.tokens, reply.end.finish_reason) == (alone.tokens, alone.end.finish_reason)
+    assert reply.events[0].prompt_logprobs == alone.events[0].prompt_logprobs
+    assert np.array_equal(reply.end.logits, alone.end.logits)
+    assert {event.cached_tokens for event in reply.events} == {reply.end.cached_tokens}
+    assert reply.end.cached_tokens < len(work.prompt)
+
+
+def test_every_reply_equals_its_solo_run_and_no_page_is_lost():
+    totals = Counter()
+    for seed in SEEDS:
+        try:
+            h, jobs, cancelled = run_load(random.Random(seed))
+            for reply, work in jobs.items():
+                check(reply, work, reply in cancelled)
+            assert h["generated_tokens"] == sum(len(reply.tokens) for reply in jobs)
+            assert h["cached_tokens"] == sum(reply.end.cached_tokens for reply in jobs)
+            assert h["preemptions"] <= len(jobs), "thrashing"
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        totals.update(h.scheduler.stats())
+        totals["restores"] += len(h.runner.arguments("restore_pages"))
+    for event in "swaps", "restores", "replays", "cached_tokens", "pages_evicted", "cancelled":
+        assert totals[event] >= 20, f"too few {event} to prove anything"
