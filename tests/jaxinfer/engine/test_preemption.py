@@ -74,6 +74,32 @@ def test_a_victim_in_prefill_restarts_and_scores_each_token_once():
     assert victim.end.prompt_logprobs == solo(work, context=8192).end.prompt_logprobs
 
 
+def test_an_older_prompt_takes_pages_from_a_newer_stream():
+    h = Harness(FakeRunner(context=8192, pages=129, prefill_rows_beside_decode=1))
+    long, short = h.submit(job(8192, 0)), h.submit(job(1, 300))
+    h.until(lambda: long.ended)
+    # At 128 tokens the newer stream would have run out of pages by itself.
+    assert (h["swaps"], len(short.ids) < 128) == (1, True)
+
+
+def test_a_restored_prefix_is_cached_again():
+    h = small()
+    h.submit(OLD)
+    h.submit(NEW)
+    h.finish()
+    assert len(h.runner.arguments("restore_pages")) == 2
+    assert h.run(NEW).end.cached_tokens == 64
+
+
+def test_a_replay_waits_until_it_has_room_to_catch_up():
+    h = Harness(FakeRunner(context=768, pages=12), swap_bytes=0)
+    # When the second ends, the third would fit, but only until the first has grown.
+    for max_tokens in 700, 300, 400:
+        h.submit(job(1, max_tokens))
+    h.finish()
+    assert h["preemptions"] == 1
+
+
 def test_a_replay_that_differs_fails_that_job_alone():
     h = small(swap_bytes=0)
     old, new = h.submit(OLD), h.submit(NEW)
