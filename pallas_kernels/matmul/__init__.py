@@ -1,0 +1,41 @@
+"""Rows times a weight of any format."""
+
+import functools
+
+import jax
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import reference
+from pallas_kernels.weights import Weight
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "prefill"))
+def matmul(x: jax.Array, weight: Weight, *, backend: Backend, prefill: bool) -> jax.Array:
+    """x [M, K] times the weight's transpose, as float32 partial sums [S, M, N].
+
+    The op that reads the result adds the partial sums, which saves a kernel; `total` does only
+    that. S follows the weight's shape and `prefill`, never M. The kernel starts to read the weight
+    before earlier kernels end, so the weight must be an argument of the program, not made in it.
+    """
+    if backend is Backend.PORTABLE:
+        return reference.matmul(x, weight)[None]
+    from pallas_kernels.matmul import kernel
+
+    return kernel.matmul(x, (weight,), backend, prefill)
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "prefill"))
+def gated_matmul(
+    x: jax.Array, gate: Weight, up: Weight, *, backend: Backend, prefill: bool
+) -> jax.Array:
+    """silu(x gate^T) * (x up^T): [M, N] in x's dtype."""
+    if backend is Backend.PORTABLE:
+        return (jax.nn.silu(reference.matmul(x, gate)) * reference.matmul(x, up)).astype(x.dtype)
+    from pallas_kernels.matmul import kernel
+
+    return kernel.matmul(x, (gate, up), backend, prefill)[0]
+
+
+def total(partials: jax.Array) -> jax.Array:
+    """Adds partial sums [S, ...] in order."""
+    return functools.reduce(jax.numpy.add, list(partials))

@@ -1,0 +1,37 @@
+"""How the matmul kernel divides its work. The constants were measured on an H100 80GB HBM3."""
+
+from dataclasses import dataclass
+
+from pallas_kernels.arrays import round_up
+from pallas_kernels.weights import ALIGN, TILE_N
+
+_PROCESSORS = 132
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Only `splits` changes a result's bits, so it alone may not follow the row count."""
+
+    rows: int  # Rows a block.
+    panels: int  # Panels of 64 outputs a block, from each weight.
+    depth: int  # Inputs a pipeline stage.
+    stages: int
+    splits: int  # Blocks that share a panel's inputs, each giving one partial sum.
+
+
+def split_unit(inputs: int) -> int:
+    """Splits begin at multiples of this, which every depth divides."""
+    return 256 if inputs % 256 == 0 else ALIGN
+
+
+def choose(rows: int, outputs: int, inputs: int, bits: int, gated: bool, prefill: bool) -> Tiles:
+    """`outputs` and `inputs` are the weight's padded sizes."""
+    unit = split_unit(inputs)
+    splits = 1
+    if not (prefill or gated):
+        splits = max(1, min(round(3 * _PROCESSORS * TILE_N / outputs), inputs // unit, 8))
+    if rows > 32:
+        depth, stages = (64, 3) if bits == 16 else (128, 2)
+        return Tiles(64 if rows <= 64 else 128, 1 if gated else 2, depth, stages, splits)
+    depth = min(unit, 1024 // bits)
+    return Tiles(round_up(rows, 8), 1, depth, 2 if gated else 3, splits)

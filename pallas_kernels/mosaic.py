@@ -1,0 +1,49 @@
+"""What the Mosaic GPU kernels share. Importing this needs jax 0.11.2 or newer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend
+
+Ref = Any  # Pallas has no public type that covers both a ref and its slices.
+WGMMA = plgpu.Layout.WGMMA
+PER_ROW = WGMMA.reduce(1)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
+    """Shared memory in the order that the tensor cores read without bank conflicts."""
+    width = swizzle * 8 // jax.dtypes.itemsize_bits(dtype)
+    transforms = (plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def kernel(
+    body: Callable[..., None], name: str, backend: Backend, grid: dict[str, int], **options: Any
+) -> Callable[..., Any]:
+    """A kernel of one warpgroup a block. The last axis of `grid` varies fastest."""
+    interpret = backend is Backend.INTERPRET
+    return plgpu.kernel(
+        body,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, approx_math=True),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **options,
+    )
+
+
+def let_next_kernel_start(backend: Backend) -> None:
+    """Lets the next kernel's blocks launch and fetch weights while this one still runs."""
+    if backend is Backend.PALLAS:
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def wait_for_earlier_kernels(backend: Backend) -> None:
+    """Until this returns, a block may read weights and must touch no other global memory."""
+    if backend is Backend.PALLAS:
+        plgpu.griddepcontrol_wait()

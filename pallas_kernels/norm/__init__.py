@@ -1,0 +1,29 @@
+"""The residual addition and the RMS norm that follows it."""
+
+import functools
+
+import jax
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.norm import reference
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "dtype", "backend"))
+def add_norm(
+    residual: jax.Array,
+    partials: jax.Array,
+    scale: jax.Array,
+    *,
+    eps: float,
+    dtype: str,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array]:
+    """Adds partial sums [S, M, K] to residual [M, K], then normalises it and scales it by [K].
+
+    All three are float32. Returns the new residual, and the normalised rows in `dtype`.
+    """
+    if backend is Backend.PORTABLE:
+        return reference.add_norm(residual, partials, scale, eps, dtype)
+    from pallas_kernels.norm import kernel
+
+    return kernel.add_norm(residual, partials, scale, eps, dtype, backend)

@@ -1,0 +1,80 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Backend, paged_attention, pool_type
+from pallas_kernels.pool import query_rows
+from tests.support.kernels import (
+    BACKENDS,
+    EXACT_BACKENDS,
+    error,
+    f64,
+    lower_for_cuda,
+    lowers_kernels,
+    normal,
+    run,
+)
+
+PAGES = 40
+cases = pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "width", "starts", "prefill"),
+    [
+        (3, 1, 64, 1, [0, 63, 64], False),
+        (2, 1, 128, 1, [2200], False),  # More pages than the splits hold in their pipelines.
+        (4, 2, 128, 4, [62, 130], False),
+        (12, 1, 64, 6, [61], False),  # More query rows than one tile.
+        (4, 2, 128, 64, [0, 192], True),
+        (1, 1, 256, 64, [64], True),
+    ],
+)
+
+
+def inputs(q, kv_heads, starts, backend):
+    """Lays q [B, W, H, D] out as the op wants it, with NaN for padding, over scattered pages."""
+    batch, width, heads, size = q.shape
+    rows = q.transpose(0, 2, 1, 3).reshape(batch, kv_heads, -1, size)
+    padding = query_rows(heads // kv_heads, width) - rows.shape[2]
+    rows = jnp.pad(rows, ((0, 0), (0, 0), (0, padding), (0, 0)), constant_values=jnp.nan)
+    stored = pool_type(PAGES, kv_heads, size, jnp.bfloat16, backend)
+    pool = normal(1, *stored.shape, dtype=jnp.bfloat16).view(stored.dtype)
+    table = np.stack([np.random.default_rng(row).permutation(PAGES) for row in range(batch)])
+    return rows, pool, jnp.asarray(table), jnp.asarray(starts)
+
+
+@cases
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_equals_float64(backend, heads, kv_heads, size, width, starts, prefill):
+    q = 2 * normal(0, len(starts), width, heads, size, dtype=jnp.bfloat16)
+    _, pool, table, _ = args = inputs(q, kv_heads, starts, backend)
+    got = run(paged_attention, *args, heads=heads, width=width, backend=backend, prefill=prefill)
+
+    want, q, pool = np.zeros(q.shape), f64(q), f64(pool.view(jnp.bfloat16))
+    for row, token, head in np.ndindex(q.shape[:3]):
+        pages = pool[np.asarray(table[row]), head // (heads // kv_heads)]
+        k, v = (pages[:, i].reshape(-1, size)[: starts[row] + token + 1] for i in (0, 1))
+        weights = np.exp(k @ q[row, token, head] / np.sqrt(size))
+        want[row, token, head] = weights @ v / weights.sum()
+    # The kernel rounds twice to bfloat16: the softmax weights, then the result.
+    assert error(got.reshape(want.shape), want) < 2**-7
+
+
+@pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@pytest.mark.parametrize("start", [62, 1022])
+def test_verifying_gives_the_bits_of_decoding_alone(backend, start):
+    q = normal(0, 2, 3, 2, 64, dtype=jnp.bfloat16)
+    options = {"heads": 2, "backend": backend, "prefill": False}
+    together = run(paged_attention, *inputs(q, 1, [start, 5], backend), width=3, **options)
+    for token in (1, 2):
+        args = inputs(q[:1, token : token + 1], 1, [start + token], backend)
+        np.testing.assert_array_equal(
+            run(paged_attention, *args, width=1, **options)[0], together[token]
+        )
+
+
+@lowers_kernels
+@cases
+def test_lowers_for_cuda(heads, kv_heads, size, width, starts, prefill):
+    q = normal(0, len(starts), width, heads, size, dtype=jnp.bfloat16)
+    args = inputs(q, kv_heads, starts, Backend.PALLAS)
+    text = lower_for_cuda(paged_attention, *args, heads=heads, width=width, prefill=prefill)
+    assert "mosaic_gpu" in text

@@ -1,0 +1,53 @@
+"""Runs an op in each way that this machine can: the reference, lowered, interpreted, for real."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Backend, why_no_kernels
+
+ON_HOPPER = why_no_kernels(jax.devices()[0], jnp.bfloat16, 64) is None
+KERNEL = Backend.PALLAS if ON_HOPPER else Backend.INTERPRET
+
+runs_kernels = pytest.mark.skipif(
+    not ON_HOPPER and jax.__version_info__ < (0, 12, 1),
+    reason="needs a Hopper GPU, or jax 0.12.1 for the interpreter",
+)
+lowers_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+
+BACKENDS = [Backend.PORTABLE, pytest.param(KERNEL, marks=runs_kernels)]
+# XLA's own GPU products change with the row count, so the references are exact on a CPU only.
+EXACT_BACKENDS = BACKENDS[1:] if jax.default_backend() != "cpu" else BACKENDS
+
+
+def run(op, *args, **options):
+    result = jax.block_until_ready(op(*args, **options))
+    if options["backend"] is Backend.INTERPRET:
+        from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+        assert not gpu_callbacks.get_races().races_found
+    return result
+
+
+def lower_for_cuda(op, *args, **options):
+    traced = jax.jit(functools.partial(op, backend=Backend.PALLAS, **options)).trace(*args)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def normal(seed, *shape, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def error(got, want):
+    """The relative error of the worst row."""
+    got, want = f64(got), f64(want)
+    assert got.shape == want.shape
+    return (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
