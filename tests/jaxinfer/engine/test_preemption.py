@@ -76,7 +76,9 @@ def test_a_victim_in_prefill_restarts_and_scores_each_token_once():
 
 def test_an_older_prompt_takes_pages_from_a_newer_stream():
     h = Harness(FakeRunner(context=8192, pages=129, prefill_rows_beside_decode=1))
-    long, short = h.submit(job(8192, 0)), h.submit(job(1, 300))
+    long = h.submit(job(8192, 0))
+    h.step()
+    short = h.submit(job(1, 300))
     h.until(lambda: long.ended)
     # At 128 tokens the newer stream would have run out of pages by itself.
     assert (h["swaps"], len(short.ids) < 128) == (1, True)
