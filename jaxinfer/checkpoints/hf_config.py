@@ -93,10 +93,10 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
 def _family(raw: Mapping[str, Any]) -> Any:
     family, classes = raw.get("model_type"), raw.get("architectures") or []
     classes = classes if isinstance(classes, list) else [classes]
-    if isinstance(family, str) and family in _DEFAULTS:
-        # Early Llama conversions spell the class LLaMAForCausalLM.
-        if not classes or f"{family}forcausallm" in (str(name).lower() for name in classes):
-            return family
+    # Early Llama conversions spell the class LLaMAForCausalLM.
+    causal = not classes or f"{family}forcausallm" in (str(name).lower() for name in classes)
+    if causal and isinstance(family, str) and family in _DEFAULTS:
+        return family
     named = f"architecture {classes[0]!r} with " if classes else ""
     supported = ", ".join(f"{name.capitalize()}ForCausalLM" for name in _DEFAULTS)
     raise _Refused(f"{named}model_type {family!r} is not supported; these are: {supported}")

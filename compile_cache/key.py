@@ -1,0 +1,117 @@
+"""Derives a program's key without tracing it. Equal programs get equal keys in any process."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from compile_cache import environment
+from compile_cache.errors import CacheError
+from compile_cache.program import Program
+
+
+def derive_key(program: Program) -> str:
+    """64 hexadecimal digits."""
+    # This package decides how programs are jitted and stored, so its own source counts too.
+    sources = (Path(__file__).parent, *program.sources)
+    ingredients = {
+        "name": program.name,
+        "static": program.static,
+        "sources": [_hash_source(Path(path).absolute()) for path in sources],
+        "args": jax.tree.flatten(program.args),
+        "donated": program.donate_argnums,
+        "out_shardings": jax.tree.flatten(program.out_shardings),
+        "compiler_options": program.compiler_options,
+        "versions": environment.versions(),
+        "hardware": environment.hardware(program.devices()),
+        "flags": environment.compiler_flags(),
+        "options": environment.jax_options(),
+    }
+    digest = hashlib.sha256()
+    for name, value in ingredients.items():
+        try:
+            digest.update(f"{name}={stable_form(value)}\n".encode())
+        except CacheError as error:
+            raise CacheError(f"program {program.name} has no key: in {name}, {error}") from None
+    return digest.hexdigest()
+
+
+def stable_form(value: Any) -> str:
+    """Spells a value out in full. Unlike `repr`, it omits no field and shows no address."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str, bytes):
+        return repr(value)
+    if isinstance(value, jax.ShapeDtypeStruct):
+        placement = _placement(value.sharding, value.format.layout)
+        return f"{value.dtype}{value.shape}{'weak' * value.weak_type}@{placement}"
+    if isinstance(value, Sharding):
+        return _placement(value, None)
+    if isinstance(value, Format):
+        return _placement(value.sharding, value.layout)
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, np.dtype | np.generic):
+        return f"{kind.__name__}({value})"
+    if isinstance(value, enum.Enum):
+        return f"{stable_form(kind)}.{value.name}({stable_form(value.value)})"
+    return f"{stable_form(kind)}({','.join(_parts(value))})"
+
+
+def _parts(value: Any) -> list[str]:
+    parts: Any
+    if isinstance(value, set | frozenset):
+        return sorted(map(stable_form, value))
+    if isinstance(value, Mapping):
+        return sorted(map(stable_form, value.items()))
+    if isinstance(value, PartitionSpec):
+        parts = (value.partitions, value.unreduced, value.reduced)
+    elif isinstance(value, tuple | list):
+        parts = value
+    elif isinstance(value, jax.tree_util.PyTreeDef):
+        parts = (value.num_leaves, value.node_data(), *value.children())
+    elif isinstance(value, Mesh):
+        ids = [device.id for device in value.devices.flat]
+        parts = (value.axis_names, value.devices.shape, ids, str(value.axis_types))
+    elif dataclasses.is_dataclass(value):
+        parts = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    else:
+        raise CacheError(f"a {type(value).__name__} has no form that is stable between processes")
+    return [stable_form(part) for part in parts]
+
+
+@functools.lru_cache(maxsize=256)  # Hundreds of leaves share a few shardings.
+def _placement(sharding: Any, layout: Any) -> str:
+    where: object
+    if isinstance(sharding, NamedSharding):
+        where = (sharding.mesh, sharding.spec, sharding.memory_kind)
+    elif sharding is None:
+        where = None
+    elif sharding.num_devices == 1:
+        where = (*(device.id for device in sharding.device_set), sharding.memory_kind)
+    else:
+        raise CacheError(f"a {type(sharding).__name__} is not supported; use a NamedSharding")
+    return f"{stable_form(where)}/{layout!r}"
+
+
+@functools.cache
+def _hash_source(path: Path) -> str:
+    """Once a process: what runs is the code that was imported, whatever is edited later."""
+    files = sorted(path.rglob("[!.]*.py")) if path.is_dir() else [path]
+    if not files:
+        raise CacheError(f"source folder {path} holds no .py file")
+    digest = hashlib.sha256()
+    for file in files:
+        try:
+            content = hashlib.sha256(file.read_bytes()).hexdigest()
+        except OSError as error:
+            raise CacheError(f"source {file} cannot be read: {error.strerror}") from None
+        digest.update(f"{file.relative_to(path).as_posix()}:{content}\n".encode())
+    return digest.hexdigest()
