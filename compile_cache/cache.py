@@ -50,6 +50,9 @@ class CompileCache:
         self._counting = threading.Lock()
         self._warned: set[str] = set()
 
+    def key(self, program: Program) -> str:
+        return derive_key(program)
+
     def get(self, program: Program) -> jax.stages.Compiled:
         """Loads the program, or compiles and stores it. A failure to store is only a warning."""
         key = derive_key(program)

@@ -50,7 +50,7 @@ def _kernels(function: Any) -> list[str]:
             op.attributes["call_target_name"]
         ):
             bytecode = op.attributes["mhlo.backend_config"]["module"].value_bytes
-            kernel = ir.Module.parse(bytecode, op.context)
+            kernel: Any = ir.Module.parse(bytecode, op.context)
             text = kernel.operation.get_asm(enable_debug_info=False)
             found.append(_sha256(_KERNEL_COUNTER.sub("", text)))
         return ir.WalkResult.ADVANCE
