@@ -1,4 +1,4 @@
-"""A request's sampling settings. What depends on the model is checked in `jaxinfer.requests`."""
+"""A request's sampling settings. What depends on the model is checked by the service."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace

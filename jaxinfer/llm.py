@@ -1,0 +1,105 @@
+"""The Python API."""
+
+import os
+from collections.abc import Generator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jaxinfer.checks import show
+from jaxinfer.errors import RequestError
+from jaxinfer.outputs import Completion, Delta
+from jaxinfer.params import SamplingParams
+from jaxinfer.service import Request, Service
+from jaxinfer.text.template import Messages
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """A model, loaded and ready. Threads may share one, and their requests are batched together.
+
+    `model` is a hub id, a folder, a recipe's name or the path of a recipe. The keywords are the
+    fields of `jaxinfer.options.Options`, and beat the recipe's.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._service = Service.open(model, options)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """Continues a prompt (text or token ids), or a list of them, all at once.
+
+        `params` is one for all, or one for each prompt. The result is flat: the `n` choices of the
+        first prompt, then those of the next. If any prompt is invalid, none runs.
+        """
+        batch: Any = prompts if _is_batch(prompts) else [prompts]
+        each = params if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise RequestError(f"there are {len(batch)} prompts but {len(each)} params")
+        requests = []
+        for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
+            try:
+                requests.append(self._prepare(prompt, own))
+            except RequestError as error:
+                if len(batch) == 1:
+                    raise
+                raise RequestError(f"prompts[{index}]: {error}") from None
+        return self._service.complete(requests)
+
+    def chat(self, messages: Messages, params: SamplingParams | None = None) -> list[Completion]:
+        """The assistant's next turn in a conversation: a list of its `n` choices."""
+        return self._service.complete([self._service.prepare(messages=messages, params=params)])
+
+    def stream(
+        self, prompt: Prompt | Messages, params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Continues one prompt or conversation, piece by piece.
+
+        The request is checked now and starts at the first `next`. Closing the iterator cancels it.
+        """
+        source: Any = prompt
+        if isinstance(source, list | tuple) and source and hasattr(source[0], "keys"):
+            return self._service.stream(self._service.prepare(messages=source, params=params))
+        return self._service.stream(self._prepare(source, params))
+
+    def logits(self, token_ids: Sequence[int]) -> np.ndarray:
+        """float32 [tokens, vocab]. Row i predicts the token after token i."""
+        return self._service.logits(token_ids)
+
+    def stats(self) -> dict[str, int]:
+        """Counters since the model was loaded, and the engine's present load."""
+        return self._service.stats()
+
+    def close(self) -> None:
+        """Frees the device's memory now. Requests in progress, and later ones, get `EngineError`."""
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, prompt: Any, params: Any) -> Request:
+        if isinstance(prompt, str):
+            return self._service.prepare(prompt=prompt, params=params)
+        if not _is_list(prompt):
+            raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
+        return self._service.prepare(token_ids=prompt, params=params)
+
+
+def _is_list(value: object) -> bool:
+    if isinstance(value, str | bytes | bytearray):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def _is_batch(prompts: Any) -> bool:
+    """An empty list counts as one empty prompt, so that it is refused and not passed over."""
+    return _is_list(prompts) and any(
+        isinstance(item, str) or _is_list(item) for item in prompts[:1]
+    )

@@ -1,0 +1,206 @@
+"""Checks a request against the model, and fills in its defaults.
+
+JAX clamps an index that is out of range instead of raising, so every id is checked here.
+"""
+
+import secrets
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxinfer import checks
+from jaxinfer.checks import Invalid, show
+from jaxinfer.engine.jobs import Job
+from jaxinfer.engine.runner import MAX_LOGPROBS, Limits, Sampling
+from jaxinfer.errors import RequestError
+from jaxinfer.params import SamplingParams, with_defaults
+from jaxinfer.text.template import Messages
+from jaxinfer.text.tokenizer import Tokenizer
+
+MAX_REQUEST_ID_LENGTH = 256  # It is repeated in every delta.
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request that the engine will accept. Running it again gives the same choices."""
+
+    id: str
+    prompt_token_ids: tuple[int, ...]
+    jobs: tuple[Job, ...]  # One for each choice.
+    stops: tuple[str, ...]
+    echo: str  # What goes before each choice's text.
+
+
+class RequestBuilder:
+    """Makes requests for one model. It never changes, so any thread may use it."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: Collection[int],
+        defaults: SamplingParams,
+    ) -> None:
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        ends = {*eos_token_ids, None if tokenizer is None else tokenizer.eos_token_id}
+        # Checkpoints use -1, or an id in the padding, to say that they have no end token.
+        self.eos_token_ids = frozenset(
+            token for token in ends if token is not None and 0 <= token < limits.vocab_size
+        )
+
+    def build(
+        self,
+        prompt: str | None,
+        token_ids: Sequence[int] | None,
+        messages: Messages | None,
+        params: SamplingParams | None,
+        request_id: str | None,
+    ) -> Request:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {show(params)}")
+        params = self._defaults if params is None else with_defaults(params, self._defaults)
+        check_settings(params, self._limits.vocab_size)
+        stops = tuple(params.stop or ())
+        if stops:
+            self.tokenizer_for("stop")
+        ids = self._prompt_ids(prompt, token_ids, messages)
+        max_tokens = self._max_tokens(len(ids), params)
+        sampling = self._sampling(params)
+        scored = params.prompt_logprobs
+        if scored is None and params.echo:
+            scored = params.logprobs
+        jobs = tuple(
+            Job(ids, replace(sampling, choice=choice), max_tokens, prompt_logprobs=scored)
+            for choice in range(params.n or 1)
+        )
+        echo = self._echo(prompt, ids) if params.echo else ""
+        return Request(_request_id(request_id), ids, jobs, stops, echo)
+
+    def logits_job(self, token_ids: Sequence[int]) -> Job:
+        ids = self._prompt_ids(None, token_ids, None)
+        self._max_tokens(len(ids), SamplingParams(max_tokens=0))
+        return Job(ids, Sampling(), max_tokens=0, logits=True)
+
+    def tokenizer_for(self, use: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                f"{use} needs a tokenizer, and this model has no tokenizer.json; use token ids"
+            )
+        return self._tokenizer
+
+    def encode_text(self, text: object) -> list[int]:
+        tokenizer = self.tokenizer_for("a text prompt")
+        try:
+            return tokenizer.encode(checks.text(text))
+        except Invalid as problem:
+            raise RequestError(f"prompt {problem}") from None
+
+    def encode_messages(self, messages: Messages) -> list[int]:
+        return self.tokenizer_for("messages").encode_chat(messages)
+
+    def _prompt_ids(
+        self, prompt: str | None, token_ids: Sequence[int] | None, messages: Messages | None
+    ) -> tuple[int, ...]:
+        if sum(form is not None for form in (prompt, token_ids, messages)) != 1:
+            raise RequestError("a request needs exactly one of prompt, token_ids and messages")
+        name = "token_ids" if token_ids is not None else "the tokenised prompt"
+        if prompt is not None:
+            token_ids = self.encode_text(prompt)
+        elif messages is not None:
+            token_ids = self.encode_messages(messages)
+        # A tokenizer, too, can hold ids that its model has no embedding for.
+        ids = check_ids(name, token_ids, self._limits.vocab_size)
+        if not ids or prompt == "":
+            raise RequestError("the prompt is empty")
+        return ids
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        context = self._limits.context
+        room = context - prompt_length
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise RequestError(
+                f"the prompt has {prompt_length} tokens, "
+                f"which leaves no room for a reply in a context of {context}"
+            )
+        if (params.min_tokens or 0) > room:
+            raise RequestError(
+                f"min_tokens is {show(params.min_tokens)}, but a prompt of {prompt_length} tokens "
+                f"leaves room for {room} in a context of {context}"
+            )
+        return room if params.max_tokens is None else min(params.max_tokens, room)
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        vocab_size = self._limits.vocab_size
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self.eos_token_ids
+        if params.min_tokens and len(stop_ids) == vocab_size:
+            raise RequestError(
+                "stop_token_ids and the end tokens cover the whole vocabulary, "
+                "so min_tokens leaves nothing to sample"
+            )
+        top_k = params.top_k or 0
+        return Sampling(
+            temperature=1.0 if params.temperature is None else params.temperature,
+            top_k=top_k if top_k < vocab_size else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            logit_bias=params.logit_bias or {},
+            min_tokens=params.min_tokens or 0,
+            stop_token_ids=stop_ids,
+            logprobs=params.logprobs,
+        )
+
+    def _echo(self, prompt: str | None, ids: Sequence[int]) -> str:
+        detokenizer = self.tokenizer_for("echo").detokenizer(skip_special=False)
+        # Not flushed: a character that the prompt leaves unfinished belongs to the reply.
+        return "".join(map(detokenizer.push, ids)) if prompt is None else prompt
+
+
+def check_settings(params: SamplingParams, vocab_size: int) -> None:
+    """The limits that `SamplingParams` cannot know by itself."""
+    for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if count is not None and count > (most := min(MAX_LOGPROBS, vocab_size)):
+            raise RequestError(f"{name} must be from 0 to {most}, not {show(count)}")
+    check_ids("logit_bias", list(params.logit_bias or ()), vocab_size)
+    check_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
+
+
+def check_ids(name: str, values: object, vocab_size: int) -> tuple[int, ...]:
+    """Plain integers, from a sequence or a one-dimensional array of any library."""
+    if hasattr(values, "__array__"):
+        values = np.asarray(values).tolist()
+    if isinstance(values, str | bytes | bytearray) or not isinstance(values, Sequence):
+        raise RequestError(f"{name} must be a list of token ids, not {show(values)}")
+    try:
+        ids = tuple(value if type(value) is int else checks.integer(value, 0) for value in values)
+    except Invalid as problem:
+        raise RequestError(f"each id in {name} {problem}") from None
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{name} holds id {show(token)}, outside the vocabulary (0 to {vocab_size - 1})"
+            )
+    return ids
+
+
+def _request_id(given: object) -> str:
+    if given is None:
+        return uuid.uuid4().hex
+    try:
+        text = checks.text(given)
+    except Invalid as problem:
+        raise RequestError(f"request_id {problem}") from None
+    if len(text) > MAX_REQUEST_ID_LENGTH:
+        raise RequestError(
+            f"request_id has {len(text)} characters; the limit is {MAX_REQUEST_ID_LENGTH}"
+        )
+    return text or uuid.uuid4().hex

@@ -1,0 +1,130 @@
+"""A model's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxinfer.checks import one_line, show
+from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.text.detokenizer import Detokenizer, Spelling
+from jaxinfer.text.files import read_object, read_text
+from jaxinfer.text.template import ChatTemplate, Messages, find_template
+
+_TOKEN_NAMES = tuple(f"{use}_token" for use in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    """Safe to share between threads.
+
+    `special_tokens` maps names such as `eos_token` to their text, and `template` is Jinja source.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        template: str | None = None,
+    ) -> None:
+        # Training runs leave these in the file, where they would cut or pad prompts in silence.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._spelling = Spelling(backend)
+        self._template = None if template is None else ChatTemplate(template, special_tokens)
+        added = backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        eos = special_tokens.get("eos_token")
+        self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
+        self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt's ids. The tokenizer adds its start token unless the text begins with it."""
+        encoding = self._encode(text, add_special_tokens=True)
+        ids = encoding.ids
+        doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
+        return ids[1:] if doubled else ids
+
+    def render_chat(self, messages: Messages) -> str:
+        if self._template is None:
+            raise RequestError("this model has no chat template; send a prompt instead of messages")
+        return self._template.render(messages)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """A conversation's ids. The template alone decides where special tokens go."""
+        return self._encode(self.render_chat(messages), add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        detokenizer = self.detokenizer(skip_special=skip_special)
+        return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
+
+    def detokenizer(self, context: Sequence[int] = (), *, skip_special: bool) -> Detokenizer:
+        """Decodes the ids that follow `context`, one at a time."""
+        return Detokenizer(self._spelling, self._special_ids if skip_special else (), context)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
+        # Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no stream.
+        try:
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        except Exception as error:  # The library raises the base class.
+            raise RequestError(f"the tokenizer refused this text: {one_line(error)}") from None
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer in a checkpoint's folder, or None if there is no `tokenizer.json`."""
+    path = folder / "tokenizer.json"
+    source = read_text(path)
+    if source is None:
+        return None
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # The library raises the base class.
+        raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
+    config_path = folder / "tokenizer_config.json"
+    config = read_object(config_path)
+    _add_listed_tokens(backend, config.get("added_tokens_decoder") or {}, config_path)
+    # Checkpoints from before `added_tokens_decoder` keep these names in a file of their own.
+    older = "added_tokens_decoder" not in config
+    names = config | (read_object(folder / "special_tokens_map.json") if older else {})
+    return Tokenizer(backend, _named_tokens(names, folder), find_template(folder, config))
+
+
+def _named_tokens(config: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    named = {}
+    for name in _TOKEN_NAMES:
+        entry = config.get(name)
+        content = entry.get("content") if isinstance(entry, dict) else entry
+        if isinstance(content, str):
+            named[name] = content
+        elif entry is not None:
+            raise CheckpointError(f"{name} in {folder} is not a token: {show(entry)}")
+    return named
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: Any, path: Path) -> None:
+    """Fine-tunes often list their new tokens in the config and leave `tokenizer.json` as it was."""
+    try:
+        wanted = {
+            int(token_id): tokenizers.AddedToken(
+                entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+            )
+            for token_id, entry in listed.items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise CheckpointError(f"added_tokens_decoder in {path} is malformed") from None
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    missing = {id_: token for id_, token in sorted(wanted.items()) if token.content not in present}
+    if missing:
+        backend.add_tokens(list(missing.values()))
+    for token_id, token in missing.items():
+        if (actual := backend.token_to_id(token.content)) != token_id:
+            raise CheckpointError(
+                f"{path} gives {show(token.content)} id {token_id}, "
+                f"but tokenizer.json makes it {actual}"
+            )
