@@ -89,9 +89,7 @@ def pack(values: jax.Array, format: str, backend: Backend) -> Weight:
 
 
 def _quantize_q8_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # The barrier stops XLA from multiplying by a rounded 1/127, which would move some codes.
-    scales = jnp.abs(groups).max(axis=-1, keepdims=True)
-    scales = scales / lax.optimization_barrier(jnp.full_like(scales, 127))
+    scales = _divide(jnp.abs(groups).max(axis=-1, keepdims=True), 127)
     codes = lax.round(_scaled(groups, scales), lax.RoundingMethod.AWAY_FROM_ZERO)
     return codes.astype(jnp.int32) & 0xFF, scales
 
@@ -105,7 +103,18 @@ def _quantize_q4_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _scaled(groups: jax.Array, scales: jax.Array) -> jax.Array:
     """groups / scales, rounded twice as ggml does it, and zero where the scale is zero."""
-    scales = lax.optimization_barrier(scales)
-    inverse = lax.optimization_barrier(jnp.where(scales == 0, 0, 1 / scales))
+    inverse = jnp.where(scales == 0, 0, _divide(1, scales))
     # The clip keeps this product from fusing with a later addition, which would round once.
     return jnp.clip(groups * inverse, -127, 127)
+
+
+def _divide(a: jax.Array | float, b: jax.Array | float) -> jax.Array:
+    """A correctly rounded quotient. One that is a bit off sends ties to the other code."""
+    # The barriers stop XLA from multiplying by a reciprocal, or from merging two divisions.
+    a, b = lax.optimization_barrier(jnp.broadcast_arrays(jnp.float32(a), jnp.float32(b)))
+    quotient = lax.platform_dependent(
+        a / b,
+        cuda=lambda rough: rough + (a - rough * b) / b,  # XLA divides to two ulps there.
+        default=lambda exact: exact,
+    )
+    return lax.optimization_barrier(quotient)

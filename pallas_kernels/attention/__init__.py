@@ -4,6 +4,7 @@ import functools
 
 import jax
 
+from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.attention import reference
 from pallas_kernels.backend import Backend
 
@@ -20,7 +21,9 @@ def paged_attention(
     backend: Backend,
     prefill: bool,
 ) -> jax.Array:
-    """Returns [B * W, H * D]. The pool must already hold these tokens' own keys and values.
+    """Returns [M, H * D]: B * W rows, then any values up to the backend's row multiple.
+
+    The pool must already hold these tokens' own keys and values.
 
     queries  [B, J, R, D], as `pool.query_rows` describes
     table    int32 [B, pages]: each sequence's pages, in order
@@ -29,7 +32,8 @@ def paged_attention(
     Outside prefill a token's bits do not depend on W or on its place among the W.
     """
     if backend is Backend.PORTABLE:
-        return reference.paged_attention(queries, pool, table, starts, heads, width, prefill)
+        out = reference.paged_attention(queries, pool, table, starts, heads, width, prefill)
+        return pad_to(out, round_up(len(out), backend.row_multiple), out.shape[1])
     from pallas_kernels.attention import kernel
 
     return kernel.paged_attention(queries, pool, table, starts, heads, width, backend, prefill)

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
+from pallas_kernels.arrays import round_up
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.pool import PAGE_SIZE
@@ -212,7 +213,8 @@ def _merge(
         out *= 1 / functools.reduce(jnp.add, weights)
         out_ref[token, pl.ds(head * size, size)] = out.astype(out_ref.dtype)
 
-    out_type = jax.ShapeDtypeStruct((batch * width, heads * size), jnp.bfloat16)
+    rows = round_up(batch * width, backend.row_multiple)
+    out_type = jax.ShapeDtypeStruct((rows, heads * size), jnp.bfloat16)
     grid = {"token": batch * width, "head": heads}
     run = mosaic.kernel(body, "attention_merge", backend, grid, out_type=out_type)
     return run(parts, log_masses, starts)

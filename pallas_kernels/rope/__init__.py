@@ -23,9 +23,9 @@ def rope_store(
 ) -> tuple[jax.Array, jax.Array]:
     """Writes each token's key and value into the pool, and returns (queries, pool).
 
-    qkv       float32 partial sums [S, B * W, (H + 2 J) * D]
+    qkv       float32 partial sums [S, M, (H + 2 J) * D]. Rows past B * W are ignored.
     norms     float32 [2, D]: RMS norm scales for queries and keys, if the model has them
-    rotation  float32 [B * W, D]: cosines, then sines. Element i pairs with element i + D / 2.
+    rotation  float32 [M, D]: cosines, then sines. Element i pairs with element i + D / 2.
     places    int32 [B, W]: page * PAGE_SIZE + offset. In prefill each sequence fills one page.
     queries   [B, J, R, D] in `dtype`, as `pool.query_rows` describes
     """

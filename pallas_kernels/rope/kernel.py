@@ -67,6 +67,7 @@ def rope_store(
             pl.when(real & (head >= heads))(functools.partial(store_entry, token, source))
         plgpu.wait_smem_to_gmem(0)
 
+    qkv, rotation = (pad_to(x, max(tokens, x.shape[-2]), x.shape[-1]) for x in (qkv, rotation))
     queries = mosaic.kernel(
         body,
         "rope_store",
@@ -74,7 +75,7 @@ def rope_store(
         {"tile": tokens // tile, "head": heads + 2 * kv_heads},
         out_type=jax.ShapeDtypeStruct((batch * kv_heads * rows, size), pool.dtype),
         scratch_types=[plgpu.SMEM((tile, size), pool.dtype)],
-    )(pad_to(qkv, tokens, qkv.shape[-1]), norms, pad_to(rotation, tokens, size), places.reshape(-1))
+    )(qkv, norms, rotation, places.reshape(-1))
     return queries.reshape(batch, kv_heads, rows, size), jax.freeze(pool_ref).reshape(pool.shape)
 
 

@@ -21,12 +21,12 @@ def rope_store(
     prefill: bool,
 ) -> tuple[jax.Array, jax.Array]:
     (batch, width), kv_heads, size = places.shape, pool.shape[1], pool.shape[-1]
-    heads = total(qkv).reshape(batch, width, -1, size)
+    heads = total(qkv)[: places.size].reshape(batch, width, -1, size)
     qk, v = heads[:, :, :-kv_heads], heads[:, :, -kv_heads:]
     query_heads = qk.shape[2] - kv_heads
     if norms is not None:
         qk = rms_norm(qk, norms[(jnp.arange(qk.shape[2]) >= query_heads).astype(int)], eps)
-    qk = _rotate(qk, rotation.reshape(batch, width, 1, size))
+    qk = _rotate(qk, rotation[: places.size].reshape(batch, width, 1, size))
     q, k = qk[:, :, :query_heads], qk[:, :, query_heads:]
 
     entries = lax.bitcast_convert_type(jnp.stack([k, v], axis=3).astype(dtype), pool.dtype)

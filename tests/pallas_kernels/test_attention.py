@@ -55,7 +55,7 @@ def test_attention_equals_float64(backend, heads, kv_heads, size, width, starts,
         weights = np.exp(k @ q[row, token, head] / np.sqrt(size))
         want[row, token, head] = weights @ v / weights.sum()
     # The kernel rounds twice to bfloat16: the softmax weights, then the result.
-    assert error(got.reshape(want.shape), want) < 2**-7
+    assert error(got[: len(starts) * width].reshape(want.shape), want) < 2**-7
 
 
 @pytest.mark.parametrize("backend", EXACT_BACKENDS)

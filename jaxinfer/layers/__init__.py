@@ -1,0 +1,1 @@
+"""The parts that model families share. Modules hold weights; all else arrives as arguments."""

@@ -1,0 +1,54 @@
+"""What a forward pass is told: the same for decoding, verifying and prefill."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import PAGE_SIZE, Backend
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Compute:
+    """How to compute. Prefill may round differently from decoding; nothing else may."""
+
+    backend: Backend
+    dtype: str
+    prefill: bool = False
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a layer sizes its state by: attention keeps pages, and a recurrence keeps slots."""
+
+    pages: int
+    slots: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """B runs of W consecutive tokens: W is 1 to decode, k + 1 to verify, a page to prefill."""
+
+    tokens: jax.Array  # int32 [B, W]
+    starts: jax.Array  # int32 [B]: the position of each run's first token
+    slots: jax.Array  # int32 [B]: whose tokens they are
+    table: jax.Array  # int32 [B, pages]
+    compute: Compute = dataclasses.field(metadata={"static": True})
+
+    @property
+    def positions(self) -> jax.Array:
+        """int32 [B, W]"""
+        return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
+
+    def places(self) -> jax.Array:
+        """int32 [B, W]: where in a pool each token goes, as page * PAGE_SIZE + offset."""
+        pages = jnp.take_along_axis(self.table, self.positions // PAGE_SIZE, axis=1, mode="clip")
+        return pages * PAGE_SIZE + self.positions % PAGE_SIZE
+
+    def as_rows(self, per_token: jax.Array) -> jax.Array:
+        """[B, W] -> [M]. Padding here, once, saves every op from doing it."""
+        flat = per_token.reshape(-1)
+        return jnp.pad(flat, (0, -flat.size % self.compute.backend.row_multiple))

@@ -1,0 +1,23 @@
+"""The RMS norm, which also does the residual addition before it."""
+
+import jax
+from flax import nnx
+
+import pallas_kernels as ops
+from jaxinfer.layers.batch import Compute
+from jaxinfer.layers.spec import Provider, WeightSpec
+
+
+class AddNorm(nnx.Module):
+    def __init__(self, provide: Provider, name: str, size: int, eps: float) -> None:
+        self.scale = nnx.Param(provide(WeightSpec(((f"{name}.weight", (size,)),), ("hidden",))))
+        self.eps = eps
+
+    def __call__(
+        self, residual: jax.Array, update: jax.Array, compute: Compute
+    ) -> tuple[jax.Array, jax.Array]:
+        """float32 [M, K] and partial sums [S, M, K] -> their sum, and its norm."""
+        scale = self.scale.get_value()
+        return ops.add_norm(
+            residual, update, scale, eps=self.eps, dtype=compute.dtype, backend=compute.backend
+        )

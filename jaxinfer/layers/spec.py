@@ -1,0 +1,37 @@
+"""Weights, described before they exist.
+
+A module asks a `Provider` for each of its weights. One provider only takes notes, which gives the
+loader, the memory plan and the shardings; another hands out the arrays inside a step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Axis = Literal["vocab", "hidden", "heads", "mlp"]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """Checkpoint tensors, joined along their first axis.
+
+    A matrix [outputs, inputs] is packed for `matmul`. A vector stays float32.
+    """
+
+    sources: tuple[tuple[str, tuple[int, ...]], ...]  # (name in the checkpoint, shape)
+    axes: tuple[Axis | None, ...]
+
+    @property
+    def name(self) -> str:
+        return self.sources[0][0]
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(shape for _, shape in self.sources)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.axes) == 2
+
+
+Provider = Callable[[WeightSpec], Any]

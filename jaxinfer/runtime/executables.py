@@ -1,0 +1,44 @@
+"""Gets a plan's programs from the compile cache, in the background and most needed first."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from jax.stages import Compiled
+
+from compile_cache import CompileCache, Program
+
+
+class Executables:
+    def __init__(self, programs: Mapping[str, Program], cache: CompileCache) -> None:
+        self.cache = cache
+        self._programs = programs
+        self._futures: dict[str, Future[Compiled]] = {}
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "jaxinfer-load")
+
+    def start(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                if name not in self._futures:
+                    self._futures[name] = self._threads.submit(self.cache.get, self._programs[name])
+
+    def __getitem__(self, name: str) -> Compiled:
+        """One that no thread has begun is fetched here and now, ahead of the queue."""
+        with self._lock:
+            future = self._futures.get(name)
+            if fetch := future is None or future.cancel():
+                future = self._futures[name] = Future()
+                future.set_running_or_notify_cancel()
+        assert future is not None
+        if fetch:
+            try:
+                future.set_result(self.cache.get(self._programs[name]))
+            except BaseException as error:
+                future.set_exception(error)
+        return future.result()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._futures.clear()

@@ -1,0 +1,152 @@
+"""The engine's `Runner` on a JAX device. It launches compiled programs and traces nothing."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
+
+import jax
+import numpy as np
+
+from jaxinfer.engine.runner import PAGE_SIZE, Limits, PrefillRow, Sampling, Token
+from jaxinfer.runtime import slots as slot_format
+from jaxinfer.runtime.executables import Executables
+from jaxinfer.runtime.plan import Plan
+from jaxinfer.runtime.state import PATCH_SIZE, State, Table
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Transfer(Generic[T]):
+    array: jax.Array
+    convert: Callable[[np.ndarray], T]
+
+    def __post_init__(self) -> None:
+        self.array.copy_to_host_async()
+
+    def result(self) -> T:
+        return self.convert(np.asarray(self.array))
+
+
+class DeviceRunner:
+    def __init__(
+        self, plan: Plan, weights: tuple[jax.Array, ...], executables: Executables
+    ) -> None:
+        self.weights_ready_at = time.perf_counter()
+        self.plan = plan
+        self._catalog = plan.catalog
+        self._control = plan.catalog.setup.control
+        self._weights = weights
+        self._run = executables
+        self._state: State = jax.block_until_ready(executables["zeros"]())
+        self._changes: dict[int, int] = {}
+        self._decoding: list[int] = []  # What the device's decode table holds.
+        self._tops: dict[int, int | None] = {}
+        self._write("slots", self._control.padding_slot, slot_format.padding_entries())
+        self.set_pages(self._control.padding_slot, 0, [self.limits.pages])
+
+    @property
+    def limits(self) -> Limits:
+        return self.plan.limits
+
+    def wait_for_programs(self) -> None:
+        """After this, no call waits for the compiler or the cache."""
+        self._run.start(self._catalog.serving)
+        for name in self._catalog.serving:
+            self._run[name]
+
+    def stats(self) -> dict[str, int]:
+        return {"compiles": self._run.cache.compiles, "cache_hits": self._run.cache.hits}
+
+    def close(self) -> None:
+        self._run.close()
+        for array in jax.tree.leaves((self._weights, self._state)):
+            if not array.is_deleted():
+                array.delete()
+
+    def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        self._write("pages", slot, pages, first)
+
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]
+    ) -> None:
+        self._write("slots", slot, slot_format.slot_entries(sampling, prompt, generated))
+        self._tops[slot] = self._top(sampling.logprobs)
+        if slot_format.needs_adjustments(sampling):
+            rows = slot_format.adjustments(sampling, prompt, generated, self.limits.vocab_size)
+            state = self._state
+            marks, bias = self._run["adjust"](state.marks, state.bias, np.int32(slot), *rows)
+            self._state = state._replace(marks=marks, bias=bias)
+
+    def prefill(self, rows: Sequence[PrefillRow]) -> _Transfer[None]:
+        bucket = _bucket(self._catalog.prefill_buckets, len(rows))
+        padding = [PrefillRow(self._control.padding_slot, 0, ())] * (bucket - len(rows))
+        for index, row in enumerate([*rows, *padding]):
+            self._write("prefill", index, [row.slot, row.start, *_fill_page(row.tokens)])
+        return self._step(self._catalog.prefill_name(bucket), lambda _: None)
+
+    def decode(self, slots: Sequence[int]) -> _Transfer[list[list[Token]]]:
+        bucket = _bucket(self._catalog.decode_buckets, len(slots))
+        rows = [*slots] + [self._control.padding_slot] * (bucket - len(slots))
+        if rows != self._decoding:
+            self._write("decode", 0, rows)
+            self._decoding = rows
+        tops = [self._tops[slot] for slot in slots]
+        return self._step(
+            self._catalog.decode_name(bucket),
+            lambda records: [[token] for token in slot_format.read_tokens(records, tops)],
+        )
+
+    def score(self, row: int, targets: Sequence[int], top: int) -> _Transfer[list[Token]]:
+        tops = [self._top(top)] * len(targets)
+        records, _ = self._score(row, targets)
+        return _Transfer(records, lambda records: slot_format.read_tokens(records, tops))
+
+    def logits(self, row: int) -> _Transfer[np.ndarray]:
+        return _Transfer(self._score(row, ())[1], np.array)
+
+    def save_pages(self, pages: Sequence[int]) -> list[np.ndarray]:
+        # One at a time: the device has no room set aside for a second copy of a sequence.
+        read = self._run["read page"]
+        return [np.array(read(self._state.layers, np.int32(page))) for page in pages]
+
+    def restore_pages(self, pages: Sequence[int], saved: object) -> None:
+        for page, values in zip(pages, cast(list[np.ndarray], saved), strict=True):
+            layers = self._run["write page"](self._state.layers, np.int32(page), values)
+            self._state = self._state._replace(layers=jax.block_until_ready(layers))
+
+    def _top(self, asked: int | None) -> int | None:
+        return None if asked is None else min(asked, self.limits.vocab_size)
+
+    def _score(self, row: int, targets: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+        ids = np.array(_fill_page(targets), np.int32)
+        return self._run["score"](self._weights, self._state.hidden, np.int32(row), ids)
+
+    def _write(self, table: Table, row: int, values: Iterable[int], column: int = 0) -> None:
+        self._changes.update(enumerate(values, self._control.index(table, row, column)))
+
+    def _step(self, name: str, convert: Callable[[np.ndarray], T]) -> _Transfer[T]:
+        if self._changes:
+            self._send_changes()
+        self._state = self._run[name](self._weights, self._state)
+        return _Transfer(self._run["copy records"](self._state.records), convert)
+
+    def _send_changes(self) -> None:
+        changes = np.array([list(self._changes), list(self._changes.values())], np.int32)
+        self._changes.clear()
+        control = self._state.control
+        for first in range(0, changes.shape[1], PATCH_SIZE):
+            part = changes[:, first : first + PATCH_SIZE]
+            patch = np.full((2, PATCH_SIZE), self._control.size, np.int32)
+            patch[:, : part.shape[1]] = part
+            control = self._run["patch"](control, patch)
+        self._state = self._state._replace(control=control)
+
+
+def _bucket(buckets: Sequence[int], rows: int) -> int:
+    return next(size for size in buckets if size >= rows)
+
+
+def _fill_page(tokens: Sequence[int]) -> list[int]:
+    return [*tokens] + [0] * (PAGE_SIZE - len(tokens))

@@ -1,0 +1,134 @@
+"""Sampling on the device. Settings are data, so one program serves them all.
+
+The token at a position is argmax(filtered logits / temperature + noise). The noise follows the
+seed, the choice, the position and the token's id alone, and no step here mixes rows.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer.runtime.softmax import exact_sum
+from jaxinfer.runtime.state import COUNT, IN_PROMPT, STOPS, Column
+
+_UNBOUNDED = 2**31 - 1
+_CERTAIN = 2**30  # A probability of one, in the fixed point that top-p adds.
+_HUGE = 1e38  # Extreme penalties saturate here, so that a difference of logits stays finite.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each row's entries of the slot table, as columns [B, 1]."""
+
+    rows: jax.Array
+
+    def __getitem__(self, column: Column) -> jax.Array:
+        values = self.rows[:, column : column + 1]
+        is_float = column >= Column.TEMPERATURE
+        return lax.bitcast_convert_type(values, jnp.float32) if is_float else values
+
+
+def adjust(logits: jax.Array, settings: Settings, marks: jax.Array, bias: jax.Array) -> jax.Array:
+    """Applies the logit bias, the penalties and min_tokens. All arrays are [B, V]."""
+    x, counts = logits + bias, marks // COUNT
+    repetition = settings[Column.REPETITION]
+    repeated = (counts > 0) | (marks & IN_PROMPT > 0)
+    x = jnp.where(repeated, jnp.where(x > 0, x / repetition, x * repetition), x)
+    # The clips also keep each product from fusing with the subtraction in only some programs.
+    penalty = jnp.clip(counts * settings[Column.FREQUENCY], -_HUGE, _HUGE)
+    penalty += jnp.where(counts > 0, settings[Column.PRESENCE], 0)
+    x = jnp.clip(jnp.clip(x, -_HUGE, _HUGE) - penalty, -_HUGE, _HUGE)
+    too_early = settings[Column.POSITION] + 1 < settings[Column.FIRST_STOP]
+    x = jnp.where(too_early & (marks & STOPS > 0), -jnp.inf, x)
+    return jnp.where(settings[Column.ADJUSTS] > 0, x, logits)
+
+
+def sample(logits: jax.Array, settings: Settings) -> jax.Array:
+    """float32 [B, V] -> int32 [B]: the tokens that follow each row's position."""
+    temperature = settings[Column.TEMPERATURE]
+
+    def draw() -> jax.Array:
+        gaps = logits.max(axis=-1, keepdims=True) - logits
+        gaps = lax.optimization_barrier(jnp.abs(gaps / jnp.where(temperature > 0, temperature, 1)))
+        noise = lax.optimization_barrier(gumbel(settings, logits.shape[1]))
+        scores = jnp.where(kept(gaps, settings), noise - gaps, -jnp.inf)
+        return jnp.argmax(jnp.where(temperature > 0, scores, logits), axis=-1)
+
+    return lax.cond((temperature > 0).any(), draw, lambda: jnp.argmax(logits, axis=-1))
+
+
+def kept(gaps: jax.Array, settings: Settings) -> jax.Array:
+    """Top-k, then top-p among those, then min-p. Tokens that tie at a limit all stay.
+
+    `gaps` [B, V] is how far each scaled logit lies below its row's best.
+    """
+    keys = lax.bitcast_convert_type(gaps, jnp.int32)  # Non-negative floats order as their bits.
+    top_k, top_p = settings[Column.TOP_K], settings[Column.TOP_P]
+    unbounded = jnp.full_like(top_k, _UNBOUNDED)
+
+    def by_count() -> jax.Array:
+        return jnp.where(top_k > 0, _lowest_limit(keys, jnp.ones_like(keys), top_k), unbounded)
+
+    count_limit = lax.cond((top_k > 0).any(), by_count, lambda: unbounded)
+
+    def by_mass() -> jax.Array:
+        weights = lax.optimization_barrier(jnp.where(keys <= count_limit, jnp.exp(-gaps), 0))
+        scale = lax.optimization_barrier(_CERTAIN / exact_sum(weights))
+        masses = jnp.round(weights * scale).astype(jnp.int32)
+        total = masses.sum(axis=-1, keepdims=True)
+        needed = jnp.clip(jnp.ceil(top_p * total).astype(jnp.int32), 1, total)
+        return jnp.where(top_p < 1, _lowest_limit(keys, masses, needed), count_limit)
+
+    limit = lax.cond((top_p < 1).any(), by_mass, lambda: count_limit)
+    return (keys <= limit) & (gaps <= -jnp.log(settings[Column.MIN_P]))
+
+
+def _lowest_limit(keys: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
+    """The least limit [B, 1] at which the weights of the keys up to it add up to `needed`.
+
+    A search on the limit's bits, since sorting a vocabulary costs a GPU half a millisecond.
+    """
+
+    def narrow(bits: int, low: jax.Array, shift: int | jax.Array) -> jax.Array:
+        tried = [low + (digit << shift) - 1 for digit in range(1, 1 << bits)]
+        within = [jnp.where(keys <= limit, weights, 0) for limit in tried]
+        sums = lax.reduce(
+            within, [jnp.int32(0)] * len(tried), lambda a, b: list(map(jnp.add, a, b)), (1,)
+        )
+        short = functools.reduce(jnp.add, [(s[:, None] < needed).astype(jnp.int32) for s in sums])
+        return lax.optimization_barrier(low + (short << shift))
+
+    def fewest_passes(low: jax.Array) -> jax.Array:
+        for shift in range(28, -1, -4):
+            low = narrow(min(4, 31 - shift), low, shift)
+        return low
+
+    def least_work(low: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, 31, lambda i, low: narrow(1, low, 30 - i), low)
+
+    return lax.platform_dependent(jnp.zeros_like(needed), cpu=least_work, default=fewest_passes)
+
+
+def gumbel(settings: Settings, vocab_size: int) -> jax.Array:
+    """float32 [B, V], from a counter-based hash, so that it needs no state and no JAX version."""
+    columns = (Column.SEED_LOW, Column.SEED_HIGH, Column.CHOICE, Column.POSITION)
+    first, second = jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)
+    for column in columns:
+        word = lax.bitcast_convert_type(settings[column], jnp.uint32)
+        first = _mix(first ^ word) + second
+        second = _mix(second + first)
+    ids = jnp.arange(vocab_size, dtype=jnp.uint32)
+    bits = _mix(_mix(_mix(ids) ^ first) + second)
+    # Winners come from uniforms near zero, where float32 keeps all 32 bits.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's 32-bit finaliser: a bijection in which every bit affects every other."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,70 @@
+"""Translates between the engine's objects and the integers that the device keeps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxinfer.engine.runner import MAX_LOGPROBS, Sampling, Token
+from jaxinfer.runtime.state import COUNT, IN_PROMPT, STOPS, Column
+
+
+def needs_adjustments(sampling: Sampling) -> bool:
+    return bool(
+        sampling.repetition_penalty != 1
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.logit_bias
+        or sampling.min_tokens
+    )
+
+
+def slot_entries(sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]) -> list[int]:
+    """A row of the slot table, for a sequence about to be fed its last token."""
+    entries = np.zeros(len(Column), np.int32)
+    words, floats = entries.view(np.uint32), entries.view(np.float32)
+    samples = sampling.temperature > 0  # Filters cannot change an argmax, so it skips them.
+    entries[Column.TOKEN] = (generated or prompt)[-1]
+    entries[Column.POSITION] = len(prompt) + len(generated) - 1
+    words[Column.SEED_HIGH], words[Column.SEED_LOW] = divmod(sampling.seed, 2**32)
+    entries[Column.CHOICE] = sampling.choice
+    entries[Column.TOP_K] = min(sampling.top_k, 2**31 - 1) if samples else 0
+    entries[Column.FIRST_STOP] = min(len(prompt) + sampling.min_tokens, 2**31 - 1)
+    entries[Column.ADJUSTS] = needs_adjustments(sampling)
+    entries[Column.LOGPROBS] = sampling.logprobs is not None
+    floats[Column.TEMPERATURE] = sampling.temperature
+    floats[Column.TOP_P] = sampling.top_p if samples else 1
+    floats[Column.MIN_P] = sampling.min_p
+    floats[Column.REPETITION] = sampling.repetition_penalty
+    floats[Column.PRESENCE] = sampling.presence_penalty
+    floats[Column.FREQUENCY] = sampling.frequency_penalty
+    return entries.tolist()
+
+
+def padding_entries() -> list[int]:
+    """Settings that ask the sampler for no work."""
+    return slot_entries(Sampling(), [0], [])
+
+
+def adjustments(
+    sampling: Sampling, prompt: Sequence[int], generated: Sequence[int], vocab_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A slot's rows of `marks` and `bias`."""
+    marks = np.bincount(np.asarray(generated, np.int64), minlength=vocab_size) * COUNT
+    marks[list(prompt)] |= IN_PROMPT
+    marks[[token for token in sampling.stop_token_ids if token < vocab_size]] |= STOPS
+    bias = np.zeros(vocab_size, np.float32)
+    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    return marks.astype(np.int32), bias
+
+
+def read_tokens(records: np.ndarray, tops: Sequence[int | None]) -> list[Token]:
+    """The first records as tokens, each with as many alternatives as `tops` asks."""
+    tokens, floats = [], records.view(np.float32)
+    for row, (token, top) in enumerate(zip(records[:, 0].tolist(), tops, strict=False)):
+        if top is None:
+            tokens.append(Token(token))
+            continue
+        ids, logprobs = records[row, 2:][:top], floats[row, 2 + MAX_LOGPROBS :][:top]
+        alternatives = tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
+        tokens.append(Token(token, float(floats[row, 1]), alternatives))
+    return tokens

@@ -1,0 +1,97 @@
+"""Everything that lives on the device between steps, in the one layout that all programs share.
+
+Each step takes the whole state donated and returns it, so every buffer keeps its address and XLA
+replays its CUDA graph unchanged. The host writes only by sending changed entries of `control`.
+"""
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE
+
+PATCH_SIZE = 4096  # Entries of `control` that one upload can change.
+# A token as the host reads it: id, logprob, the likeliest ids, their logprobs. Floats are bitcast.
+RECORD_SIZE = 2 + 2 * MAX_LOGPROBS
+
+# The bits of an entry of `marks`.
+IN_PROMPT = 1
+STOPS = 2
+COUNT = 4  # From this bit up: how often the token has been generated.
+
+
+class State(NamedTuple):
+    layers: tuple[Any, ...]  # One entry a layer, of the type that its mixer declares.
+    control: Any  # int32, laid out by `Control`
+    marks: Any  # int32 [slots + 1, vocab], for penalties and min_tokens
+    bias: Any  # float32 [slots + 1, vocab]
+    hidden: Any  # [prefill rows * PAGE_SIZE, hidden]: the latest prefill's output, for scoring
+    records: Any  # int32 [slots, RECORD_SIZE]: the latest decode's tokens, by row
+
+
+class Column(enum.IntEnum):
+    """A slot's entries. Steps advance the first two; the host sets all when a sequence starts."""
+
+    TOKEN = 0  # The next token to feed.
+    POSITION = enum.auto()  # Its position.
+    SEED_LOW = enum.auto()
+    SEED_HIGH = enum.auto()
+    CHOICE = enum.auto()
+    TOP_K = enum.auto()
+    FIRST_STOP = enum.auto()  # The first position at which a stop id may be sampled.
+    ADJUSTS = enum.auto()  # Whether this sequence has filled its rows of `marks` and `bias`.
+    LOGPROBS = enum.auto()
+    TEMPERATURE = enum.auto()  # From here on, float32 bits.
+    TOP_P = enum.auto()
+    MIN_P = enum.auto()
+    REPETITION = enum.auto()
+    PRESENCE = enum.auto()
+    FREQUENCY = enum.auto()
+
+
+Table = Literal["slots", "pages", "decode", "prefill"]
+
+
+@dataclass(frozen=True)
+class Control:
+    """Where each table lies in the flat `control` vector.
+
+    Rows that only pad a batch belong to one extra slot, the last. Its page table points at one
+    extra page, and its position stays 0.
+    """
+
+    slots: int
+    pages_per_slot: int
+    prefill_rows: int
+
+    @property
+    def padding_slot(self) -> int:
+        return self.slots
+
+    @functools.cached_property
+    def shapes(self) -> dict[Table, tuple[int, int]]:
+        return {
+            "slots": (self.slots + 1, len(Column)),
+            "pages": (self.slots + 1, self.pages_per_slot),
+            "decode": (self.slots, 1),  # The slot of each row.
+            "prefill": (self.prefill_rows, 2 + PAGE_SIZE),  # Slot, start, tokens.
+        }
+
+    @functools.cached_property
+    def _starts(self) -> dict[Table, int]:
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        return {table: sum(sizes[:i]) for i, table in enumerate(self.shapes)}
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    def index(self, table: Table, row: Any, column: Any = 0) -> Any:
+        """For integers on the host, and arrays on the device."""
+        return self._starts[table] + row * self.shapes[table][1] + column
+
+    def view(self, control: Any, table: Table) -> Any:
+        start, shape = self._starts[table], self.shapes[table]
+        return control[start : start + math.prod(shape)].reshape(shape)

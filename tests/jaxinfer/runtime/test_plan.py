@@ -1,0 +1,77 @@
+import dataclasses
+
+import jax
+import pytest
+
+from compile_cache import CompileCache
+from jaxinfer.checkpoints import shipped_config
+from jaxinfer.errors import OptionError
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.options import Options
+from jaxinfer.runtime import plan_runtime
+from jaxinfer.runtime.plan import scratch_bytes
+from jaxinfer.runtime.profiling import idle_share
+
+TINY = ModelConfig("qwen3", 384, 128, 256, 2, 4, 2, 64, 1024, 1e-6, 1e4, qk_norm=True)
+PAGE_BYTES = 2 * 2 * 2 * 64 * 64 * 2
+
+
+def plan(config=TINY, **options):
+    return plan_runtime(config, Options(**options), None)
+
+
+def test_a_steps_scratch_does_not_grow_with_the_pool(tmp_path):
+    cache = CompileCache(tmp_path / "cache")
+
+    def scratch(pages):
+        catalog = plan(max_batch=4, kv_cache_bytes=pages * PAGE_BYTES).catalog
+        names = (catalog.decode_name(4), catalog.prefill_name(4), "write page")
+        sizes = [cache.get(catalog.all[n]).memory_analysis().temp_size_in_bytes for n in names]
+        assert 0 < max(sizes) < scratch_bytes(catalog.weights, catalog.setup) + 2**22
+        return sizes
+
+    assert scratch(4000) == pytest.approx(scratch(16), abs=PAGE_BYTES)
+
+
+def test_a_model_too_large_is_refused_with_a_remedy():
+    huge = dataclasses.replace(shipped_config("Qwen3-32B"), mlp_size=25600 * 64)
+    with pytest.raises(OptionError, match=r"does not fit .* of weights .* try quant='q4_0'"):
+        plan(huge)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_context": 2048}, "past the model's window of 1024"),
+        ({"max_context": 1000, "kv_cache_bytes": 3 * PAGE_BYTES}, "KV pool of 192 tokens"),
+        ({"kv_cache_bytes": 100}, "one page"),
+        ({"kv_cache_bytes": 2**50}, "what fits beside the weights"),
+        ({"kernels": "pallas", "dtype": "float32"}, "kernels='pallas' cannot run: the kernels"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused_by_name(options, message):
+    with pytest.raises(OptionError, match=message):
+        plan(**options)
+
+
+def test_an_unset_context_shrinks_to_the_pool_and_says_so():
+    small = plan(kv_cache_bytes=3 * PAGE_BYTES)
+    assert (small.limits.pages, small.limits.context) == (3, 192)
+    assert "context 192 of the model's 1,024" in small.summary()
+
+
+def test_start_up_names_the_path():
+    assert "portable path (as asked)" in plan(kernels="portable").summary()
+    if jax.default_backend() == "cpu":
+        assert "portable path (the kernels need a Hopper GPU" in plan().summary()
+
+
+def test_a_step_reads_every_weight_but_an_untied_embedding():
+    info = plan(shipped_config("Qwen3-0.6B"), max_context=64).info()
+    assert info["step_weight_bytes"] == info["weight_bytes"] == pytest.approx(1.192e9, rel=1e-3)
+    info = plan().info()
+    assert info["weight_bytes"] - info["step_weight_bytes"] == 384 * 128 * 2
+
+
+def test_idle_share_counts_gaps_once():
+    assert idle_share([(0, 4), (1, 2), (5, 8), (7, 10)]) == 0.1

@@ -1,0 +1,94 @@
+"""A request's tokens and logprobs depend on the request alone, in the default dtype.
+
+Logprobs are compared as floats, with no tolerance, so one changed bit of a logit shows.
+"""
+
+import numpy as np
+import pytest
+
+from jaxinfer import LLM, SamplingParams
+from tests.support.checkpoints import write_tiny
+
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 1.0, "seed": 1},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": 2},
+    {"temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
+    {"temperature": 1.2, "min_p": 0.02, "presence_penalty": 0.5, "seed": 2**63 + 5},
+    {"temperature": 0.9, "top_p": 0.95, "logit_bias": {7: 2.0}, "min_tokens": 9, "seed": 3},
+]
+LENGTHS = [1, 60, 65, 129, 200, 330, 17, 64, 128, 190]
+MODELS = [
+    ("qwen3", None),
+    ("qwen2", "q4_0"),
+    pytest.param(("smollm", None), marks=pytest.mark.hub),
+    pytest.param(("qwen3", "q8_0"), marks=pytest.mark.gpu),
+    pytest.param(("smollm", "q4_0"), marks=[pytest.mark.hub, pytest.mark.gpu]),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=str)
+def case(request, tmp_path_factory):
+    """Opens the model; the requests; and each one's answer when alone and uncached."""
+    name, quant = request.param
+    if name == "smollm":
+        folder, count, reply = request.getfixturevalue("smollm"), 6, 20
+    else:
+        folder = write_tiny(tmp_path_factory.mktemp(name), name, dtype="bfloat16", head_dim=64)
+        count, reply = len(LENGTHS), 150
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(3, 331, length).tolist() for length in LENGTHS[:count]]
+    params = [
+        SamplingParams(max_tokens=reply - i, ignore_eos=True, logprobs=5, **SETTINGS[i % 6])
+        for i in range(count)
+    ]
+
+    def open_llm(**options):
+        return LLM(str(folder), quant=quant, **{"max_batch": count, "max_context": 512, **options})
+
+    with open_llm(prefix_cache=False) as llm:
+        solo = [answers(llm, [prompt], [p])[0] for prompt, p in zip(prompts, params, strict=True)]
+    assert len({token for tokens, _ in solo for token in tokens}) > reply
+    return open_llm, prompts, params, solo
+
+
+def answers(llm, prompts, params):
+    return [(out.token_ids, out.logprobs) for out in llm.generate(prompts, params)]
+
+
+def test_concurrent_and_cached_equal_solo(case):
+    open_llm, prompts, params, solo = case
+    with open_llm() as llm:
+        assert answers(llm, prompts, params) == solo
+        assert llm.stats()["cached_tokens"] == 0
+        assert answers(llm, prompts[::-1], params[::-1]) == solo[::-1]
+        assert llm.stats()["cached_tokens"] == sum((len(p) - 1) // 64 * 64 for p in prompts)
+
+
+def test_a_prefix_cached_by_another_prompt_equals_fresh(case):
+    open_llm, prompts, params, solo = case
+    with open_llm() as llm:
+        llm.generate([prompts[5][:140] + [5] * 9], SamplingParams(max_tokens=1))
+        assert answers(llm, prompts[5:6], params[5:6]) == solo[5:6]
+        assert llm.stats()["cached_tokens"] == 128
+
+
+def test_preempted_equals_undisturbed(case):
+    open_llm, prompts, params, solo = case
+    if len(solo[0][0]) < 64:
+        pytest.skip("replies this short never outgrow the pages that admission leaves them")
+    with open_llm(max_batch=1) as llm:
+        page_bytes = llm._service.runner.limits.page_bytes
+    with open_llm(kv_cache_bytes=9 * page_bytes) as llm:
+        assert answers(llm, prompts, params) == solo
+        assert llm.stats()["swaps"] > 0
+        assert llm.stats()["pages_in_use"] == 0
+
+
+def test_four_choices_differ_and_repeat_under_load(case):
+    open_llm, prompts, params, _ = case
+    four = SamplingParams(n=4, seed=1, temperature=1, max_tokens=12, ignore_eos=True, logprobs=1)
+    with open_llm() as llm:
+        alone = answers(llm, prompts[2:3], four)
+        assert len({tuple(tokens) for tokens, _ in alone}) == 4
+        assert answers(llm, prompts[:3], [*params[:2], four])[2:] == alone
