@@ -10,10 +10,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -95,16 +94,11 @@ def gather_flags(into: str, flags: Sequence[inspect.Parameter]) -> Callable[[Com
 
 def _option_flag(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:
     """Options checks the values, so a flag needs only the plainest type that can spell them."""
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    kinds = (
-        [kind for kind in typing.get_args(hint) if kind is not type(None)] if is_union else [hint]
-    )
     text = field.metadata["help"]
-    if len(kinds) == 1 and kinds[0] in (bool, int, float):
-        return flag(field.name, kinds[0], text)
-    if len(kinds) == 1 and typing.get_origin(kinds[0]) is Literal:
-        return flag(field.name, str, text, "|".join(typing.get_args(kinds[0])))
-    return flag(field.name, str, text)
+    if field.name.endswith("_bytes"):
+        return flag(field.name, str, text, "SIZE")
+    kind = next((kind for kind in (bool, int, float) if hint in (kind, kind | None)), str)
+    return flag(field.name, kind, text)
 
 
 _HINTS = typing.get_type_hints(Options)

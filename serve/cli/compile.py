@@ -1,0 +1,50 @@
+"""`jaxinfer compile`."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from jaxinfer.service import plan_model
+from serve.cli.options import Model, RandomWeights, model_options
+
+if TYPE_CHECKING:
+    from compile_cache import Program
+
+
+@model_options
+def compile_model(
+    model: Model,
+    options: dict[str, object],
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Programs to compile at once; by default, by cores.")
+    ] = None,
+    random_weights: RandomWeights = False,
+) -> None:
+    """Fill the compile cache for every shape that these options can reach.
+
+    Reads no weight values, and skips programs that are already cached.
+    """
+    planned = plan_model(model, options, random_weights=random_weights)
+    programs, cache = planned.plan.programs(), planned.cache
+    typer.echo(f"{planned.name}: {planned.plan.summary()}", err=True)
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = ("Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    start = time.perf_counter()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(programs))
+
+        def report(program: "Program", compiled: bool) -> None:
+            bar.advance(task)
+            if compiled:
+                console.print(f"[{bar.tasks[0].completed}/{len(programs)}] {program.name}")
+
+        compiled = cache.fill(programs, jobs, report)
+    typer.echo(
+        f"{compiled} compiled and {len(programs) - compiled} already cached, "
+        f"in {time.perf_counter() - start:.1f} s: {cache.folder}"
+    )

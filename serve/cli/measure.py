@@ -1,0 +1,113 @@
+"""Times requests through a Service, and turns the times into rates."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxinfer.params import SamplingParams
+from jaxinfer.service import Request, Service
+
+
+@dataclass(frozen=True)
+class Trace:
+    """When each token of streams that began together reached its reader."""
+
+    start: float  # time.perf_counter()
+    arrivals: Sequence[Sequence[float]]  # [stream][token]
+    prompt_tokens: int  # Of each stream.
+    cached_tokens: int  # Of all streams together.
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Tokens per second are summed over streams. Decode rates are None if streams never overlap."""
+
+    streams: int
+    decode_tok_s: float | None
+    decode_gb_s: float | None
+    prefill_tok_s: float
+    ttft_s: float  # Median over streams.
+    total_tok_s: float  # Output tokens over the whole run, prefill included.
+    cached_tokens: int
+
+
+class Workload:
+    """Makes requests whose prompts and seeds are new each time, and the same in each process."""
+
+    def __init__(self, service: Service, params: SamplingParams, seed: int) -> None:
+        self._service = service
+        self._params = params
+        self._random = random.Random(seed)
+
+    def run(self, streams: int, prompt_tokens: int, output_tokens: int) -> Trace:
+        requests = [self._request(prompt_tokens, output_tokens) for _ in range(streams)]
+
+        async def together() -> Trace:
+            start = time.perf_counter()
+            results = await asyncio.gather(*map(self._read, requests))
+            arrivals, cached = zip(*results, strict=True)
+            return Trace(start, arrivals, prompt_tokens, sum(cached))
+
+        return asyncio.run(together())
+
+    def _request(self, prompt_tokens: int, output_tokens: int) -> Request:
+        ids = self._random.choices(range(self._service.runner.limits.vocab_size), k=prompt_tokens)
+        params = dataclasses.replace(
+            self._params,
+            seed=self._random.getrandbits(64),
+            # Set even where neutral, so that no recipe changes the length of a stream.
+            min_tokens=0,
+            stop=(),
+            stop_token_ids=(),
+            max_tokens=output_tokens,
+            ignore_eos=True,
+            n=1,
+        )
+        return self._service.prepare(token_ids=ids, params=params)
+
+    async def _read(self, request: Request) -> tuple[list[float], int]:
+        arrivals: list[float] = []
+        cached = 0
+        async with contextlib.aclosing(self._service.astream(request)) as deltas:
+            async for delta in deltas:
+                arrivals += [time.perf_counter()] * len(delta.token_ids)
+                cached += delta.usage.cached_tokens if delta.usage else 0
+        return arrivals, cached
+
+
+def rates(trace: Trace, step_weight_bytes: int, kv_bytes_per_token: int) -> Rates:
+    """Decoding is timed only while every stream has its first token and none has its last.
+
+    Outside that window the batch is smaller, or shares the device with prefill. A step reads the
+    weights once, and each stream's keys and values up to its position.
+    """
+    streams = len(trace.arrivals)
+    all_started = max(times[0] for times in trace.arrivals)
+    first_ended = min(times[-1] for times in trace.arrivals)
+    last_ended = max(times[-1] for times in trace.arrivals)
+    contexts = [
+        trace.prompt_tokens + position
+        for times in trace.arrivals
+        for position, arrival in enumerate(times)
+        if all_started < arrival <= first_ended
+    ]
+    decode_tok_s = decode_gb_s = None
+    if contexts:
+        window = first_ended - all_started
+        read = len(contexts) / streams * step_weight_bytes + sum(contexts) * kv_bytes_per_token
+        decode_tok_s, decode_gb_s = len(contexts) / window, read / window / 1e9
+    computed = streams * trace.prompt_tokens - trace.cached_tokens
+    return Rates(
+        streams=streams,
+        decode_tok_s=decode_tok_s,
+        decode_gb_s=decode_gb_s,
+        prefill_tok_s=computed / (all_started - trace.start),
+        ttft_s=statistics.median(times[0] - trace.start for times in trace.arrivals),
+        total_tok_s=sum(map(len, trace.arrivals)) / (last_ended - trace.start),
+        cached_tokens=trace.cached_tokens,
+    )

@@ -1,0 +1,1 @@
+"""jaxinfer.v1.Inference: its definition, a server and a client."""

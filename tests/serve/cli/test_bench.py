@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from serve.cli.measure import Rates, Trace, rates
+
+
+def test_rates_count_only_the_time_when_every_stream_decodes():
+    # The second stream starts at 12 and the first ends at 14. In between, each gains two tokens.
+    trace = Trace(10, [[11, 11.5, 12, 13, 14], [12, 13, 14, 14.5, 15]], 100, cached_tokens=0)
+    keys_and_values = (103 + 104 + 101 + 102) * 10**6
+    assert rates(trace, step_weight_bytes=10**9, kv_bytes_per_token=10**6) == Rates(
+        streams=2,
+        decode_tok_s=2.0,
+        decode_gb_s=pytest.approx((2 * 10**9 + keys_and_values) / 2 / 1e9),
+        prefill_tok_s=100.0,
+        ttft_s=1.5,
+        total_tok_s=2.0,
+        cached_tokens=0,
+    )
+
+
+def test_streams_that_never_overlap_have_no_decode_rate():
+    found = rates(Trace(0, [[1, 2], [3, 4]], 10, 0), 1, 1)
+    assert (found.decode_tok_s, found.decode_gb_s, found.total_tok_s) == (None, None, 1.0)
+
+
+def test_bench_measures_the_device_it_is_given(jaxinfer, fake_model):
+    started = []
+    fake_model.runner = {"step_delay": 0.01, "script": lambda *job: started.append(job)}
+    flags = ("--streams", "1,4", "--prompt-tokens", 130, "--output-tokens", 30, "--repeats", 1)
+    report = json.loads(jaxinfer("bench", "m", "--random-weights", "--json", *flags).out)
+
+    assert report["random_weights"] and fake_model.keywords == {"random_weights": True}
+    assert report["weights_to_first_token_s"] >= 0.01
+    assert [run["streams"] for run in report["runs"]] == [1, 4]
+    for run in report["runs"]:
+        steps_per_second = run["decode_tok_s"] / run["streams"]
+        assert 20 < steps_per_second < 150  # 100, on a machine that is not busy.
+        assert run["decode_gb_s"] == pytest.approx(steps_per_second, rel=0.01)  # 1 GB a step.
+        assert run["cached_tokens"] == 0
+
+    measured = [(prompt, sampling) for prompt, sampling in started if len(prompt) == 130]
+    assert len({tuple(prompt[:64]) for prompt, _ in measured}) == len(measured) == 11
+    settings = {(s.temperature, s.top_p, s.top_k, s.stop_token_ids) for _, s in measured}
+    assert settings == {(0.7, 0.9, 40, frozenset())}
+    calls = [name for name, _ in fake_model.service.runner.calls]
+    assert calls.index("decode") < calls.index("wait_for_programs")
+
+
+def test_bench_says_when_weights_are_random(jaxinfer, fake_model, monkeypatch):
+    monkeypatch.setattr("jaxinfer.runtime.profiling.device_idle", lambda run: run() or 0.031)
+    flags = ("--output-tokens", 4, "--repeats", 1)
+    text = jaxinfer("bench", "m", "--random-weights", *flags).out
+    assert all(words in text for words in ("RANDOM weights", "GB/s", "3.1%", "0 compiles"))
+    assert "RANDOM" not in jaxinfer("bench", "m", *flags).out

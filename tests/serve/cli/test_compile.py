@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from tests.support.checkpoints import write_tiny
+
+
+@pytest.mark.slow
+def test_compile_needs_no_weights_skips_what_is_there_and_serves_bench(jaxinfer, tmp_path):
+    model = write_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
+    options = ("--max-batch", 1, "--max-context", 64, "--cache-dir", tmp_path / "cache")
+    weights = model / "model.safetensors"
+    whole = weights.read_bytes()
+    header = 8 + int.from_bytes(whole[:8], "little")
+    weights.write_bytes(whole[:header].ljust(len(whole), b"\xff"))  # Every value is a NaN.
+
+    first = jaxinfer("compile", model, *options, "--jobs", 2)
+    count = int(first.out.split()[0])
+    assert count > 0 and " and 0 already cached" in first.out
+    assert f"[{count}/{count}]" in first.err
+    assert jaxinfer("compile", model, *options).out.startswith(f"0 compiled and {count} already")
+
+    weights.write_bytes(whole)
+    lengths = ("--prompt-tokens", 8, "--output-tokens", 8)
+    report = json.loads(jaxinfer("bench", model, *options, *lengths, "--json").out)
+    assert report["compiles"] == 0 < report["cache_hits"]
+    assert report["runs"][0]["total_tok_s"] > 0
