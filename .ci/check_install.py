@@ -1,0 +1,13 @@
+"""Checks that an installed jaxinfer has its data files, and takes nothing from a checkout."""
+
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from jaxinfer.checkpoints import configs_folder, shipped_config
+
+for package in ("compile_cache", "jaxinfer", "pallas_kernels", "serve"):
+    assert Path(str(files(package))).is_relative_to(sys.prefix), files(package)
+assert configs_folder().is_relative_to(sys.prefix), configs_folder()
+assert shipped_config("Qwen3-8B") is not None
+assert (files("serve.grpc") / "inference.proto").is_file()
