@@ -75,7 +75,7 @@ class LLM:
         return self._service.stats()
 
     def close(self) -> None:
-        """Frees the device's memory now. Requests in progress, and later ones, get `EngineError`."""
+        """Frees the device now. Requests in progress, and later ones, get `EngineError`."""
         self._service.close()
 
     def __enter__(self) -> Self:

@@ -123,7 +123,7 @@ class Options:
     prefix_cache: bool = _option(
         True, checks.boolean, "Reuse the KV pages of prompt prefixes seen before."
     )
-    cache_dir: Path | None = _option(None, _folder, "Folder of the compile cache.")
+    cache_dir: Path | None = _option(None, _folder, "Folder of the compile cache.")  # noqa: RUF009
     kv_cache_bytes: int | None = _option(None, _size(1), "Size of the KV pool, such as 4GiB.")
     prefix_cache_bytes: int | None = _option(
         None, _size(0), "Most of the KV pool that idle cached prefixes may hold, such as 1GiB."

@@ -9,7 +9,7 @@ from jaxinfer.errors import CheckpointError
 
 
 def read_text(path: Path) -> str | None:
-    """The file without any byte-order mark or carriage returns, or None if there is no such file."""
+    """The text without byte-order mark or carriage returns, or None if there is no such file."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
