@@ -81,26 +81,16 @@ class Workload:
 
 
 def rates(trace: Trace, step_weight_bytes: int, kv_bytes_per_token: int) -> Rates:
-    """Decoding is timed only while every stream has its first token and none has its last.
-
-    Outside that window the batch is smaller, or shares the device with prefill. A step reads the
-    weights once, and each stream's keys and values up to its position.
-    """
+    """A step reads the weights once, and each stream's keys and values up to its position."""
     streams = len(trace.arrivals)
     all_started = max(times[0] for times in trace.arrivals)
-    first_ended = min(times[-1] for times in trace.arrivals)
     last_ended = max(times[-1] for times in trace.arrivals)
-    contexts = [
-        trace.prompt_tokens + position
-        for times in trace.arrivals
-        for position, arrival in enumerate(times)
-        if all_started < arrival <= first_ended
-    ]
     decode_tok_s = decode_gb_s = None
-    if contexts:
-        window = first_ended - all_started
-        read = len(contexts) / streams * step_weight_bytes + sum(contexts) * kv_bytes_per_token
-        decode_tok_s, decode_gb_s = len(contexts) / window, read / window / 1e9
+    if paces := _decode_paces(trace):
+        decode_tok_s = sum(rate for rate, _ in paces)
+        positions_per_second = sum(rate * context for rate, context in paces)
+        weights = decode_tok_s / streams * step_weight_bytes
+        decode_gb_s = (weights + positions_per_second * kv_bytes_per_token) / 1e9
     computed = streams * trace.prompt_tokens - trace.cached_tokens
     return Rates(
         streams=streams,
@@ -111,3 +101,22 @@ def rates(trace: Trace, step_weight_bytes: int, kv_bytes_per_token: int) -> Rate
         total_tok_s=sum(map(len, trace.arrivals)) / (last_ended - trace.start),
         cached_tokens=trace.cached_tokens,
     )
+
+
+def _decode_paces(trace: Trace) -> list[tuple[float, float]] | None:
+    """Each stream's tokens per second and mean context, while every stream is decoding.
+
+    Before and after that, the batch is smaller or shares the device with prefill. Each stream is
+    timed between arrivals of its own, since the window's edges fall amid one step's deliveries.
+    """
+    opens = max(times[0] for times in trace.arrivals)
+    closes = min(times[-1] for times in trace.arrivals)
+    paces = []
+    for times in trace.arrivals:
+        inside = [at for at in times if opens <= at <= closes]
+        timed = [index for index, at in enumerate(times) if inside and inside[0] < at <= closes]
+        if not timed:
+            return None
+        rate = len(timed) / (inside[-1] - inside[0])
+        paces.append((rate, trace.prompt_tokens + statistics.mean(timed)))
+    return paces

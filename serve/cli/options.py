@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
@@ -47,13 +48,9 @@ def one_line_errors() -> Iterator[None]:
 
 
 def _is_for_the_user(error: Exception) -> bool:
-    if isinstance(error, JaxinferError):
-        return True
-    if isinstance(error, (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError)):
-        return False
-    from compile_cache import CacheError  # Late, since it brings in JAX.
-
-    return isinstance(error, CacheError)
+    # Importing the cache brings in JAX, and a cache that was never imported has raised nothing.
+    cache = sys.modules.get("compile_cache")
+    return isinstance(error, (JaxinferError, cache.CacheError) if cache else JaxinferError)
 
 
 def flag(name: str, kind: Any, text: str, metavar: str | None = None) -> inspect.Parameter:

@@ -15,6 +15,7 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from grpc.aio import ServicerContext
 
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.service import Request, Service
@@ -23,7 +24,6 @@ from serve.grpc import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext
 M = TypeVar("M", bound=Message)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -33,7 +33,7 @@ _MAX_DETAILS_LENGTH = 500
 
 def inference_handler(service: Service) -> grpc.GenericRpcHandler:
     def unary(answer: Callable[[Service, bytes], Message]) -> grpc.RpcMethodHandler:
-        async def handle(data: bytes, context: Context) -> bytes:
+        async def handle(data: bytes, context: ServicerContext) -> bytes:
             async with _status_codes(context):
                 return (await asyncio.to_thread(answer, service, data)).SerializeToString()
 
@@ -48,7 +48,7 @@ def inference_handler(service: Service) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
 
-async def _generate(service: Service, data: bytes, context: Context) -> None:
+async def _generate(service: Service, data: bytes, context: ServicerContext) -> None:
     # A hang-up or a deadline cancels this coroutine, which closes the stream. Were it a generator,
     # one suspended at a yield would go on generating until it was collected.
     async with _status_codes(context):
@@ -109,13 +109,13 @@ def _parse(kind: type[M], data: bytes) -> M:
 def _refuse_unknown_fields(*messages: Message) -> None:
     """A newer client's setting must not be dropped in silence."""
     for message in messages:
-        for field in UnknownFieldSet(message):
-            name = message.DESCRIPTOR.name
-            raise RequestError(f"this server does not know field {field.field_number} of {name}")
+        if unknown := UnknownFieldSet(message):
+            number, name = unknown[0].field_number, message.DESCRIPTOR.name
+            raise RequestError(f"this server does not know field {number} of {name}")
 
 
 @contextlib.asynccontextmanager
-async def _status_codes(context: Context) -> AsyncIterator[None]:
+async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:

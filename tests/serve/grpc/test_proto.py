@@ -40,7 +40,7 @@ def test_stubs_match_the_proto(parsed):
 
 def test_stubs_load_with_the_oldest_versions_allowed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    oldest = dict(requirement.split(">=") for requirement in project["dependencies"])
+    oldest = dict(re.findall(r"(\S+)>=([\d.]+)", " ".join(project["dependencies"])))
     generator = re.search(
         r"Protobuf Python Version: (\S+)", Path(inference_pb2.__file__).read_text()
     )
