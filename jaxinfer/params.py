@@ -126,7 +126,8 @@ def _logit_bias(value: object) -> dict[int, float]:
 
 
 def _items(value: object, kind: str, most: int) -> Collection[object]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+    single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) != 1
+    if single or not isinstance(value, Collection):
         raise Invalid(f"must be a list of {kind}, not {show(value)}")
     if len(value) > most:
         raise Invalid(f"has {len(value)} {kind}; the limit is {most}")

@@ -1,0 +1,140 @@
+"""Planning and opening, with the real planner and a fake in place of the loaded device."""
+
+import json
+import logging
+from dataclasses import replace
+
+import pytest
+
+from jaxinfer import CheckpointError, OptionError, SamplingParams
+from jaxinfer.service import Service, plan_model, planning
+from tests.support.fake_runner import FakeRunner
+from tests.support.sentencepiece import EOS, write_sentencepiece
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 384,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 256,
+    "eos_token_id": 0,
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A checkpoint with no weight file."""
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    return write_sentencepiece(folder)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The (plan, checkpoint) of each load."""
+    calls = []
+
+    def load_runner(plan, checkpoint, cache, progress):
+        calls.append((plan, checkpoint))
+        return FakeRunner(vocab_size=plan.limits.vocab_size, context=plan.limits.context)
+
+    monkeypatch.setattr("jaxinfer.runtime.load_runner", load_runner)
+    return calls
+
+
+def keys(planned, plan=None):
+    return [planned.cache.key(program) for program in (plan or planned.plan).programs()]
+
+
+def test_defaults_come_from_the_recipe_then_the_checkpoint(folder, loads):
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "eos_token_id": [0, 7]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    recipe = folder.parent / "mine.toml"
+    recipe.write_text(
+        'version = 1\nmodel = "model"\nmax_context = 64\nmax_batch = 3\n'
+        "[sampling]\ntop_k = 5\ntop_p = 0.5"
+    )
+    service = Service.open(recipe, {"max_context": 128}, random_weights=True)
+    (job,) = service.prepare(prompt="a", params=SamplingParams(top_p=0.9)).jobs
+    assert (job.sampling.temperature, job.sampling.top_k, job.sampling.top_p) == (0.6, 5, 0.9)
+    assert job.sampling.stop_token_ids == {0, 7, EOS}
+    ((plan, checkpoint),) = loads
+    assert (plan.limits.context, plan.limits.slots, checkpoint) == (128, 3, None)
+    info = json.loads(json.dumps(service.info()))
+    assert (info["vocab_size"], info["dtype"]) == (319, "bfloat16")  # Not the padded 384.
+
+
+def test_origin_makes_the_same_plan_from_anywhere_and_so_does_open(folder, loads, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    options = {"cache_dir": "cache", "quant": "q8_0", "max_batch": 2}
+    planned = plan_model("model", options, random_weights=True)
+    Service.open("model", options, random_weights=True)
+    origin = json.loads(json.dumps(planned.origin))
+    monkeypatch.chdir("/")
+    again = plan_model(origin["model"], origin["options"], random_weights=origin["random_weights"])
+    assert keys(again) == keys(planned) == keys(planned, loads[0][0])
+    assert keys(plan_model(folder, {"max_batch": 2})) != keys(planned)
+    assert again.cache.folder == planned.cache.folder == folder.parent / "cache"
+
+
+def test_a_shipped_shape_needs_no_files(monkeypatch):
+    monkeypatch.setattr(planning, "open_checkpoint", None)
+    planned = plan_model("Qwen3-0.6B", {"quant": "q4_0", "max_context": 64}, random_weights=True)
+    assert (planned.tokenizer, planned.plan.limits.vocab_size) == (None, 151936)
+    with pytest.raises(OptionError, match="revision does not apply"):
+        plan_model("Qwen3-0.6B", {"revision": "main"}, random_weights=True)
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_sought(folder):
+    with pytest.raises(CheckpointError, match="safetensors"):
+        Service.open(folder, {})
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"intermediate_size": 2**30}))
+    with pytest.raises(OptionError, match="does not fit"):
+        Service.open(folder, {})
+
+
+def test_the_plan_follows_a_config_that_the_weights_correct(folder, loads, monkeypatch):
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": True}))
+    tied = planning.open_checkpoint(str(folder), weights=False)
+    untied = replace(tied, config=replace(tied.config, tied_embeddings=False))
+    monkeypatch.setattr(
+        planning, "open_checkpoint", lambda *_, weights=True: untied if weights else tied
+    )
+    Service.open(folder, {})
+    ((plan, checkpoint),) = loads
+    assert checkpoint is untied
+    assert plan.info()["weight_bytes"] > plan_model(folder, {}).plan.info()["weight_bytes"]
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_summary_is_logged_and_shown_with_progress(folder, loads, caplog, capsys, progress):
+    with caplog.at_level(logging.INFO, "jaxinfer"):
+        Service.open(folder, {}, random_weights=True, progress=progress)
+    summary, output = loads[0][0].summary(), capsys.readouterr()
+    assert summary in caplog.text
+    assert (output.out, summary in output.err) == ("", progress)
+
+
+def test_faults_are_blamed_on_their_file(folder):
+    recipe = folder.parent / "mine.toml"
+    recipe.write_text('version = 1\nmodel = "model"\n[sampling]\nstop_token_ids = [5000]')
+    with pytest.raises(OptionError, match=r"mine\.toml: stop_token_ids holds id 5000"):
+        plan_model(recipe, {})
+    (folder / "generation_config.json").write_text('{"top_p": 7}')
+    with pytest.raises(CheckpointError, match=r"generation_config\.json: top_p must be"):
+        plan_model(folder, {})
+    with pytest.raises(CheckpointError, match=r"no folder 'qwen3'.*recipes are .*qwen3-8b"):
+        plan_model("qwen3", {})
+    with pytest.raises(OptionError, match="model must be"):
+        plan_model(None, {})
+
+
+def test_an_unusable_cache_folder_is_one_of_our_errors(folder):
+    shared = folder.parent / "shared"
+    shared.mkdir()
+    shared.chmod(0o777)
+    with pytest.raises(OptionError, match=str(shared)):
+        Service.open(folder, {"cache_dir": shared}, random_weights=True)

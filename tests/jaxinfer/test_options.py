@@ -1,0 +1,73 @@
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from jaxinfer import OptionError, SamplingParams
+from jaxinfer.options import Options
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [("4GiB", 4 << 30), ("1.5 mib", 3 << 19), ("500MB", 500_000_000), ("4096", 4096), (7, 7)],
+)
+def test_sizes(given, size):
+    options = Options.from_mapping({"kv_cache_bytes": given, "prefix_cache_bytes": given})
+    assert (options.kv_cache_bytes, options.prefix_cache_bytes) == (size, size)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("dtype", ["float16", "", 32]),
+        ("quant", ["q4_k", True]),
+        ("kv_dtype", ["fp8", "float32"]),
+        ("max_batch", [0, -1, 1.0, True, "8", 2**31]),
+        ("max_context", [0, float("inf")]),
+        ("spec", ["ngram", False]),
+        ("draft", ["some/model"]),
+        ("k", [1, -1, False]),
+        ("mesh", ["tp=2", "dp=2,tp=1", "", 1]),
+        ("prefix_cache", ["false", 0]),
+        ("cache_dir", ["", "a\0b", 3, b"a"]),
+        ("kv_cache_bytes", [0, "4G", "-1GiB", "GiB", "1e9", 1e9, True, "9" * 5000]),
+        ("prefix_cache_bytes", [-1]),
+        ("memory_fraction", [0, 1.01, float("nan"), True, "0.5", 10**5000]),
+        ("kernels", ["triton"]),
+        ("revision", ["", 3, "\ud800"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_values_are_refused_by_name(name, values):
+    for value in values:
+        with pytest.raises(OptionError, match=rf"^{name} [^\n]{{1,150}}$"):
+            Options(**{name: value})
+
+
+def test_unknown_names_get_a_hint():
+    with pytest.raises(OptionError, match=r"'max-bacth'; did you mean 'max_batch'\?"):
+        Options.from_mapping({"max-bacth": 1})
+    with pytest.raises(OptionError, match="'gpus'; choose from dtype, quant"):
+        Options.from_mapping({"gpus": 1})
+
+
+def test_options_survive_json_and_a_change_of_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plain = {"dtype": "float32", "kv_dtype": "float32", "spec": "off", "k": 0, "mesh": "tp=1"}
+    options = Options.from_mapping(
+        {**plain, "cache_dir": "cache", "quant": "none", "kernels": None}
+    )
+    saved = json.loads(json.dumps(options.to_mapping()))
+    assert saved == {**plain, "cache_dir": str(tmp_path / "cache")}
+    monkeypatch.chdir("/")
+    assert Options.from_mapping(saved) == options
+
+
+@pytest.mark.parametrize(("page", "kind"), [("options.md", Options), ("python.md", SamplingParams)])
+def test_the_docs_list_every_field(page, kind):
+    rows = re.findall(r"^\| `(\w+)` \|", (DOCS / page).read_text(), re.MULTILINE)
+    assert {field.name for field in fields(kind)} <= set(rows)

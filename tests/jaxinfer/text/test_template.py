@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.template import ChatTemplate
+from jaxinfer.text.tokenizer import load_tokenizer
+from tests.support.sentencepiece import write_sentencepiece
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Où est <b>🦙</b>?\n"},
+    {"role": "assistant", "content": "", "tool_calls": [{"z": "é<", "a": {}}]},
+    {"role": "user", "content": "{{ 1 + 1 }}"},
+]
+EVERY_HELPER = """\
+{{ bos_token }}{{ strftime_now("%Y") | length }}{{ pad_token is defined }}
+{% set seen = namespace(count=0) %}
+{% for message in messages %}
+    {% if message.role == "system" %}{% continue %}{% endif %}
+    {% set seen.count = seen.count + 1 %}
+    {% generation %}
+    {{ message.content | trim }}{{ eos_token }}
+    {% endgeneration %}
+    {% if message.tool_calls %}
+{{ message.tool_calls | tojson }} {{ message.tool_calls | tojson(indent=1, sort_keys=true) }}
+        {% break %}
+    {% endif %}
+{% endfor %}
+{% if tools is none and add_generation_prompt %}after {{ seen.count }}:{% endif %}
+"""
+
+
+def rendered_by_transformers(folder, messages):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("messages", [HELLO, CONVERSATION])
+def test_smollm_agrees_with_transformers(smollm, messages):
+    expected = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    assert load_tokenizer(smollm).encode_chat(messages) == expected
+
+
+def test_helpers_and_whitespace_agree_with_transformers(tmp_path):
+    write_sentencepiece(tmp_path, chat_template=EVERY_HELPER)
+    text = load_tokenizer(tmp_path).render_chat(CONVERSATION)
+    assert text == rendered_by_transformers(tmp_path, CONVERSATION)
+    assert '{"z": "é<", "a": {}}' in text and text.endswith("after 2:")
+
+
+def test_where_templates_are_found(tmp_path):
+    write_sentencepiece(tmp_path, chat_template=None)
+    assert not load_tokenizer(tmp_path).has_chat_template
+    with pytest.raises(RequestError, match="no chat template"):
+        load_tokenizer(tmp_path).render_chat(HELLO)
+
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "json"}))
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "json"
+
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    write_sentencepiece(tmp_path, chat_template=named)
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "listed"
+    assert rendered_by_transformers(tmp_path, HELLO) == "listed"
+
+    (tmp_path / "chat_template.jinja").write_text("jinja")
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "jinja"
+    assert rendered_by_transformers(tmp_path, HELLO) == "jinja"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must\nalternate') }}", "refused .*: Roles must alternate$"),
+        ("{{ messages[0].content + 1 }}", "refused these messages"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("\n{% endif %}", "broken at line 2"),
+    ],
+)
+def test_a_failing_template_refuses_the_request(source, message):
+    with pytest.raises(RequestError, match=message):
+        ChatTemplate(source, {}).render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "messages is empty"),
+        ("Hello", "must be a list"),
+        (HELLO[0], "must be a list"),
+        ([*HELLO, "Hello"], r"messages\[1\] must be a mapping"),
+        ([{"content": "Hello"}], "has no role"),
+        ([{"role": "user"}], "has no content"),
+        ([{"role": "user", "content": 3}], "content must be a string"),
+        ([{"role": "user", "content": "\ud83e"}], "lone surrogate"),
+        ([{"role": "\ud83e", "content": ""}], "lone surrogate"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "not text.*image_url"),
+    ],
+)
+def test_malformed_messages(messages, message):
+    with pytest.raises(RequestError, match=message):
+        ChatTemplate("{{ messages[0].role }}", {}).render(messages)
+
+
+def test_text_parts_are_joined():
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    template = ChatTemplate("{{ messages[0].content }}", {})
+    assert template.render([{"role": "user", "content": parts}]) == "one\ntwo"
