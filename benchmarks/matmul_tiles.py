@@ -83,11 +83,11 @@ def microseconds(program, state, weights):
     best = float("inf")
     for _ in range(3):
         start = time.perf_counter()
-        for _ in range(6):
+        for _ in range(20):
             state = program(state, weights)
         jax.block_until_ready(state)
         best = min(best, time.perf_counter() - start)
-    return best / (6 * LAYERS * REPEATS) * 1e6, state
+    return best / (20 * LAYERS * REPEATS) * 1e6, state
 
 
 def prepare(model, format, rows, prefill):
@@ -131,9 +131,9 @@ def sweep(model, format, rows, prefill):
             else:
                 times[tiles], state = microseconds(built.result(), state, weights)
         ranked = sorted(times, key=times.get)
-        best[name] = ranked[0]
+        best[name], rate = ranked[0], size / times[ranked[0]] / 1e6
         print(
-            f"{name}: default {times[default]:.1f} us, best {size / times[ranked[0]] / 1e6:.2f} TB/s"
+            f"{name}: default {times[default]:.1f} us, best {rate:.2f} TB/s"
         )
         print("  " + "  ".join(f"{dataclasses.astuple(t)} {times[t]:.1f}" for t in ranked[:12]))
 

@@ -89,7 +89,11 @@ def pack(values: jax.Array, format: str, backend: Backend) -> Weight:
 
 
 def _quantize_q8_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
-    scales = _divide(jnp.abs(groups).max(axis=-1, keepdims=True), 127)
+    peak = jnp.abs(groups).max(axis=-1, keepdims=True)
+    # XLA's quotient can be an ulp off, which sends ties to the other code. Its remainder is exact
+    # when written this way, and mends it. The maximum only stops the two steps from fusing.
+    rough = jnp.maximum(peak / 127, 0)
+    scales = rough + (peak - 128 * rough + rough) / 127
     codes = lax.round(_scaled(groups, scales), lax.RoundingMethod.AWAY_FROM_ZERO)
     return codes.astype(jnp.int32) & 0xFF, scales
 
@@ -103,18 +107,15 @@ def _quantize_q4_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _scaled(groups: jax.Array, scales: jax.Array) -> jax.Array:
     """groups / scales, rounded twice as ggml does it, and zero where the scale is zero."""
-    inverse = jnp.where(scales == 0, 0, _divide(1, scales))
+    inverse = jnp.where(scales == 0, 0, _reciprocal(scales))
     # The clip keeps this product from fusing with a later addition, which would round once.
     return jnp.clip(groups * inverse, -127, 127)
 
 
-def _divide(a: jax.Array | float, b: jax.Array | float) -> jax.Array:
-    """A correctly rounded quotient. One that is a bit off sends ties to the other code."""
-    # The barriers stop XLA from multiplying by a reciprocal, or from merging two divisions.
-    a, b = lax.optimization_barrier(jnp.broadcast_arrays(jnp.float32(a), jnp.float32(b)))
-    quotient = lax.platform_dependent(
-        a / b,
-        cuda=lambda rough: rough + (a - rough * b) / b,  # XLA divides to two ulps there.
-        default=lambda exact: exact,
-    )
-    return lax.optimization_barrier(quotient)
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """Correctly rounded, which a GPU's division is not."""
+    bits = lax.bitcast_convert_type(1 / lax.optimization_barrier(x), jnp.int32)
+    divisor, rough = (b & 0x7FFFFF | 0x800000 for b in (x.view(jnp.int32), bits))
+    # The significands' product is nearly a power of two, so its low word is the exact error.
+    excess = jnp.round(divisor * rough / divisor).astype(jnp.int32)
+    return lax.bitcast_convert_type(bits - excess, jnp.float32)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -29,6 +30,8 @@ _SOURCES = (
     _PACKAGE / "runtime",
     _PACKAGE / "engine" / "runner.py",
 )
+# A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
+_GPU_OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
 # A checkpoint's matrices reach the device in one of these, so the list needs no tensor headers.
 SOURCE_DTYPES = ("bfloat16", "float32")
 
@@ -159,9 +162,10 @@ class Programs:
                 fn, mesh=weights.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
             ),
             args=args,
-            static=(weights.config, weights.format, self.setup, shapes),
+            static=(weights.config, weights.format, self.setup, shapes, flax.__version__),
             sources=_SOURCES,
             donate_argnums=donate,
+            compiler_options=_GPU_OPTIONS if weights.mesh.devices.flat[0].platform == "gpu" else {},
             out_shardings=jax.tree.map(lambda x: x.sharding, results),
         )
 

@@ -16,6 +16,9 @@ from jaxinfer.runtime.state import PATCH_SIZE, State, Table
 
 T = TypeVar("T")
 
+_GAPS = 32
+_GAP_BYTES = 2 * 4 * PATCH_SIZE  # One upload, the largest of the small buffers.
+
 
 @dataclass(frozen=True)
 class _Transfer(Generic[T]):
@@ -40,6 +43,7 @@ class DeviceRunner:
         self._weights = weights
         self._run = executables
         self._state: State = jax.block_until_ready(executables["zeros"]())
+        self._fences = _reserve_small_gaps(plan.device.handle)
         self._changes: dict[int, int] = {}
         self._decoding: list[int] = []  # What the device's decode table holds.
         self._tops: dict[int, int | None] = {}
@@ -61,7 +65,7 @@ class DeviceRunner:
 
     def close(self) -> None:
         self._run.close()
-        for array in jax.tree.leaves((self._weights, self._state)):
+        for array in jax.tree.leaves((self._weights, self._state, self._fences)):
             if not array.is_deleted():
                 array.delete()
 
@@ -142,6 +146,19 @@ class DeviceRunner:
             patch[:, : part.shape[1]] = part
             control = self._run["patch"](control, patch)
         self._state = self._state._replace(control=control)
+
+
+def _reserve_small_gaps(device: jax.Device) -> list[jax.Array]:
+    """Leaves small gaps in the allocator, between the returned buffers.
+
+    XLA allocates a step's scratch at every launch, and re-records the CUDA graph if it has moved,
+    which costs more than the step. Uploads and results would move it; the allocator takes the
+    best fit, so they now land in these gaps instead.
+    """
+    blocks = [jax.device_put(np.zeros(_GAP_BYTES, np.uint8), device) for _ in range(2 * _GAPS)]
+    for block in jax.block_until_ready(blocks)[::2]:
+        block.delete()
+    return blocks[1::2]
 
 
 def _bucket(buckets: Sequence[int], rows: int) -> int:

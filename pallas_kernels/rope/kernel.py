@@ -15,6 +15,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, query_rows
 
+_PREFILL_TILE = 32
 # A warp a token, so that a head's norm needs no sum across warps.
 _WARP_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
@@ -35,7 +36,7 @@ def rope_store(
     heads = qkv.shape[-1] // size - 2 * kv_heads
     group = heads // kv_heads
     rows = query_rows(group, width)
-    tile = 32 if prefill else 4  # Tokens a block.
+    tile = _PREFILL_TILE if prefill else 4  # Tokens a block.
     run = tile if prefill else 1  # Tokens that lie together in the pool, and so move in one copy.
     tokens = round_up(batch * width, tile)
     pool_ref = jax.new_ref(pool.reshape(-1, size))
@@ -99,8 +100,8 @@ def _fill(
         return [plgpu.load(part, layout=_WARP_ROWS, optimized=False) for part in parts]
 
     def write(low: jax.Array, high: jax.Array) -> None:
-        smem[:, :half] = low.astype(smem.dtype)
-        smem[:, half:] = high.astype(smem.dtype)
+        # In one store: jax 0.11.2 misplaces a store to the right half of this buffer.
+        smem[...] = jnp.concatenate([low, high], axis=1).astype(smem.dtype)
 
     partials = [halves(qkv_ref.at[split], head * size) for split in range(qkv_ref.shape[0])]
     x = [functools.reduce(jnp.add, parts) for parts in zip(*partials, strict=True)]

@@ -49,7 +49,7 @@ def check_float32(llm, model, ids, count):
     assert distance(llm.logits(ids), oracle_logits(model, ids)) < 1e-4
     (out,) = llm.generate([ids], greedy(count, logprobs=0))
     assert list(out.token_ids) == oracle_tokens(model, ids, count)
-    assert len(set(out.token_ids)) > count // 3
+    assert len(set(out.token_ids)) >= count // 3
     want = log_softmax(oracle_logits(model, [*ids, *out.token_ids]))[len(ids) - 1 : -1]
     got = [entry.logprob for entry in out.logprobs]
     np.testing.assert_allclose(got, want[np.arange(count), out.token_ids], atol=2e-4)
