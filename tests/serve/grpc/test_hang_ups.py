@@ -17,7 +17,9 @@ ENDLESS = 2000  # Tokens, which would take 40 s.
 def _nothing_is_logged(caplog):
     """A client's leaving is no fault of the server's."""
     yield
-    assert not caplog.get_records("call")
+    # With a client's loop and the server's in one process, gRPC's poller may log a harmless race.
+    logged = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [message for message in logged if "PollerCompletionQueue" not in message]
 
 
 def assert_all_returned(server):
