@@ -6,6 +6,7 @@ Axis letters: B sequences, W tokens a sequence, M = B * W rows, K inputs, N outp
 sums, H query heads, J key/value heads, D head size, P pages.
 """
 
+from pallas_kernels.arrays import rounded
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.backend import Backend, why_no_kernels
 from pallas_kernels.matmul import gated_matmul, matmul, total
@@ -27,6 +28,7 @@ __all__ = [
     "paged_attention",
     "pool_type",
     "rope_store",
+    "rounded",
     "total",
     "why_no_kernels",
 ]

@@ -16,6 +16,15 @@ def pad_to(x: jax.Array, *sizes: int) -> jax.Array:
     return jnp.pad(x, [(0, want - have) for have, want in zip(x.shape, shape, strict=True)])
 
 
+def rounded(x: jax.Array) -> jax.Array:
+    """x, kept from fusing with a later addition into a multiply-add, which rounds only once.
+
+    Whether the two would fuse depends on the batch's shape. XLA:CPU drops optimization barriers
+    before it decides, but it cannot drop a clamp.
+    """
+    return jnp.maximum(x, jnp.finfo(x.dtype).min)
+
+
 def halving_sum(x: jax.Array) -> jax.Array:
     """Sums the last axis, which it keeps, in an order that only that axis's size decides.
 

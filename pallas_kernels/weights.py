@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.arrays import pad_to, round_up, rounded
 from pallas_kernels.backend import Backend
 
 GROUP = 32  # Inputs that share one scale.
@@ -91,8 +91,8 @@ def pack(values: jax.Array, format: str, backend: Backend) -> Weight:
 def _quantize_q8_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
     peak = jnp.abs(groups).max(axis=-1, keepdims=True)
     # XLA's quotient can be an ulp off, which sends ties to the other code. Its remainder is exact
-    # when written this way, and mends it. The maximum only stops the two steps from fusing.
-    rough = jnp.maximum(peak / 127, 0)
+    # when written this way, and mends it.
+    rough = rounded(peak / 127)
     scales = rough + (peak - 128 * rough + rough) / 127
     codes = lax.round(_scaled(groups, scales), lax.RoundingMethod.AWAY_FROM_ZERO)
     return codes.astype(jnp.int32) & 0xFF, scales
@@ -108,8 +108,7 @@ def _quantize_q4_0(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _scaled(groups: jax.Array, scales: jax.Array) -> jax.Array:
     """groups / scales, rounded twice as ggml does it, and zero where the scale is zero."""
     inverse = jnp.where(scales == 0, 0, _reciprocal(scales))
-    # The clip keeps this product from fusing with a later addition, which would round once.
-    return jnp.clip(groups * inverse, -127, 127)
+    return rounded(groups * inverse)
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:

@@ -30,8 +30,12 @@ _SOURCES = (
     _PACKAGE / "runtime",
     _PACKAGE / "engine" / "runner.py",
 )
-# A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
-_GPU_OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
+    "gpu": {"xla_gpu_enable_cub_radix_sort": False},
+    # The default scheduler expands every packed weight before the first layer runs.
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+}
 # A checkpoint's matrices reach the device in one of these, so the list needs no tensor headers.
 SOURCE_DTYPES = ("bfloat16", "float32")
 
@@ -165,7 +169,7 @@ class Programs:
             static=(weights.config, weights.format, self.setup, shapes, flax.__version__),
             sources=_SOURCES,
             donate_argnums=donate,
-            compiler_options=_GPU_OPTIONS if weights.mesh.devices.flat[0].platform == "gpu" else {},
+            compiler_options=_COMPILER_OPTIONS.get(weights.mesh.devices.flat[0].platform, {}),
             out_shardings=jax.tree.map(lambda x: x.sharding, results),
         )
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxinfer.runtime.softmax import exact_sum
 from jaxinfer.runtime.state import COUNT, IN_PROMPT, STOPS, Column
+from pallas_kernels import rounded
 
 _UNBOUNDED = 2**31 - 1
 _CERTAIN = 2**30  # A probability of one, in the fixed point that top-p adds.
@@ -52,8 +53,8 @@ def sample(logits: jax.Array, settings: Settings) -> jax.Array:
 
     def draw() -> jax.Array:
         gaps = logits.max(axis=-1, keepdims=True) - logits
-        gaps = lax.optimization_barrier(jnp.abs(gaps / jnp.where(temperature > 0, temperature, 1)))
-        noise = lax.optimization_barrier(gumbel(settings, logits.shape[1]))
+        gaps = jnp.abs(gaps / jnp.where(temperature > 0, temperature, 1))
+        noise = rounded(gumbel(settings, logits.shape[1]))
         scores = jnp.where(kept(gaps, settings), noise - gaps, -jnp.inf)
         return jnp.argmax(jnp.where(temperature > 0, scores, logits), axis=-1)
 
@@ -75,8 +76,8 @@ def kept(gaps: jax.Array, settings: Settings) -> jax.Array:
     count_limit = lax.cond((top_k > 0).any(), by_count, lambda: unbounded)
 
     def by_mass() -> jax.Array:
-        weights = lax.optimization_barrier(jnp.where(keys <= count_limit, jnp.exp(-gaps), 0))
-        scale = lax.optimization_barrier(_CERTAIN / exact_sum(weights))
+        weights = jnp.where(keys <= count_limit, jnp.exp(-gaps), 0)
+        scale = _CERTAIN / exact_sum(weights)
         masses = jnp.round(weights * scale).astype(jnp.int32)
         total = masses.sum(axis=-1, keepdims=True)
         needed = jnp.clip(jnp.ceil(top_p * total).astype(jnp.int32), 1, total)

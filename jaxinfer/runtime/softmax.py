@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.engine.runner import MAX_LOGPROBS
+from pallas_kernels import rounded
 
 _BLOCK = 128
 
@@ -26,7 +27,7 @@ def exact_sum(weights: jax.Array) -> jax.Array:
 def logprob_columns(logits: jax.Array, tokens: jax.Array, vocab_size: int) -> jax.Array:
     """A record's columns after the id, for `tokens` [B] under `logits` [B, V]."""
     peak = logits.max(axis=-1, keepdims=True)
-    log_total = lax.optimization_barrier(jnp.log(exact_sum(jnp.exp(logits - peak))))
+    log_total = rounded(jnp.log(exact_sum(jnp.exp(logits - peak))))
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip")
     top, top_ids = _largest(logits[:, :vocab_size], min(MAX_LOGPROBS, vocab_size))
     unused = ((0, 0), (0, MAX_LOGPROBS - top.shape[1]))

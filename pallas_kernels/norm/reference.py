@@ -3,15 +3,12 @@
 import jax
 from jax import lax
 
-from pallas_kernels.arrays import halving_sum
+from pallas_kernels.arrays import halving_sum, rounded
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
-    # Without the barriers XLA may fuse a square into the addition after it, or redo the sum for
-    # every element, and it decides by the batch's shape.
-    squares = lax.optimization_barrier(x * x)
-    factor = lax.optimization_barrier(lax.rsqrt(halving_sum(squares) / x.shape[-1] + eps))
-    return x * factor * scale
+    mean_square = rounded(halving_sum(rounded(x * x)) / x.shape[-1])
+    return x * lax.rsqrt(mean_square + eps) * scale
 
 
 def add_norm(

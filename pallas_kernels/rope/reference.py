@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.arrays import pad_to
+from pallas_kernels.arrays import pad_to, rounded
 from pallas_kernels.matmul import total
 from pallas_kernels.norm.reference import rms_norm
 from pallas_kernels.pool import PAGE_SIZE, query_rows
@@ -40,11 +40,5 @@ def rope_store(
 
 def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
     (low, high), (cos, sin) = jnp.split(x, 2, axis=-1), jnp.split(rotation, 2, axis=-1)
-    # Rounding both products first leaves the compiler no choice of which to fuse with the sum.
-    straight, crossed = lax.optimization_barrier(
-        (
-            jnp.concatenate([low * cos, high * cos], axis=-1),
-            jnp.concatenate([-high * sin, low * sin], axis=-1),
-        )
-    )
-    return straight + crossed
+    turned = (rounded(low * cos) - rounded(high * sin), rounded(high * cos) + rounded(low * sin))
+    return jnp.concatenate(turned, axis=-1)

@@ -27,9 +27,10 @@ def oracle_logits(model, ids):
 
 
 def oracle_tokens(model, ids, count, **settings):
-    out = model.generate(
-        torch.tensor([ids]), do_sample=False, max_new_tokens=count, eos_token_id=None, **settings
-    )
+    prompt = torch.tensor([ids])
+    # Without a mask, transformers takes SmolLM2's end-of-turn marker for padding.
+    settings |= {"attention_mask": torch.ones_like(prompt), "eos_token_id": None}
+    out = model.generate(prompt, do_sample=False, max_new_tokens=count, **settings)
     return out[0, len(ids) :].tolist()
 
 

@@ -33,6 +33,14 @@ def test_a_steps_scratch_does_not_grow_with_the_pool(tmp_path):
     assert scratch(4000) == pytest.approx(scratch(16), abs=PAGE_BYTES)
 
 
+def test_a_step_expands_packed_weights_a_few_at_a_time(tmp_path):
+    config = dataclasses.replace(TINY, layers=12, mlp_size=2048)
+    catalog = plan(config, quant="q4_0", max_batch=1).catalog
+    step = CompileCache(tmp_path / "cache").get(catalog.all[catalog.decode_name(1)])
+    expanded_layer = 3 * 2048 * 128 * 2
+    assert step.memory_analysis().temp_size_in_bytes < 3 * expanded_layer
+
+
 def test_a_model_too_large_is_refused_with_a_remedy():
     huge = dataclasses.replace(shipped_config("Qwen3-32B"), mlp_size=25600 * 64)
     with pytest.raises(OptionError, match=r"does not fit .* of weights .* try quant='q4_0'"):

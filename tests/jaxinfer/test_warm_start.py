@@ -1,0 +1,96 @@
+"""After `jaxinfer compile`, a new process never reaches the compiler."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxinfer
+from tests.support.checkpoints import write_tiny
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(jaxinfer.__file__).parent.parent
+OPTIONS = {"max_batch": 5, "max_context": 512, "quant": "q8_0", "kv_cache_bytes": 9 * 65536}
+# Every batch size, prefill size and kind of setting; scoring; and a pool that forces swaps.
+WORKLOAD = """
+import json, sys
+import jax
+from jaxinfer import LLM, SamplingParams as P
+llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
+settings = [
+    P(temperature=0, max_tokens=5),
+    P(seed=1, top_k=9, top_p=0.8, min_p=0.01, logprobs=4, max_tokens=6),
+    P(seed=2, repetition_penalty=1.3, presence_penalty=1, logit_bias={5: 2}, max_tokens=7),
+    P(seed=3, min_tokens=3, stop=["zz"], max_tokens=8),
+    P(seed=4, prompt_logprobs=2, max_tokens=9),
+]
+outs = []
+if sys.argv[3] == "all":
+    for count in range(1, 6):
+        outs += llm.generate([[9, count]] * count, settings[:count])
+    for length in (1, 64, 66, 130, 200, 500):
+        outs += llm.generate([[length % 300 + 3] * length], settings[1])
+    outs += llm.generate([[8] * 30], P(seed=5, n=4, max_tokens=200, ignore_eos=True))
+outs += llm.generate([[7, 8, 9]], P(seed=6, max_tokens=20, logprobs=0))
+logits = llm.logits([4, 5])[-1, :9].tolist()
+print(json.dumps({"tokens": [o.token_ids for o in outs], "logits": logits, **llm.stats()}))
+"""
+
+
+def python(*args, cache, root=ROOT):
+    env = {**os.environ, "JAXINFER_CACHE_DIR": str(cache), "JAX_LOG_COMPILES": "1"}
+    done = subprocess.run([sys.executable, *map(str, args)], cwd=root, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    return done.stdout.decode(), done.stderr.decode()
+
+
+def serve(model, cache, work="one", root=ROOT, **options):
+    options = json.dumps(OPTIONS | options)
+    out, log = python("-c", WORKLOAD, model, options, work, cache=cache, root=root)
+    return json.loads(out), log
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """A model, and a cache filled from a copy of it that has no weights."""
+    folder = tmp_path_factory.mktemp("warm")
+    model = write_tiny(folder / "model", "qwen3", dtype="bfloat16", head_dim=64)
+    shape = shutil.copytree(model, folder / "shape", ignore=shutil.ignore_patterns("*.safetensors"))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    _, log = python("-m", "serve.cli", "compile", shape, *flags, cache=folder / "cache")
+    assert "Finished XLA compilation" in log  # So the log that must stay empty does work.
+    return model, folder / "cache"
+
+
+def test_every_shape_and_setting_is_served_without_compiling(compiled):
+    report, log = serve(*compiled, work="all")
+    assert "Compiling" not in log
+    assert "XLA compilation" not in log
+    assert report["compiles"] == 0
+    assert report["cache_hits"] > 10
+    assert report["swaps"] > 0
+
+
+def test_another_format_or_changed_model_code_misses(compiled, tmp_path):
+    model, cache = compiled
+    warm, _ = serve(model, cache)
+    other, _ = serve(model, cache, quant="q4_0")
+    assert other["cache_hits"] == 0
+    assert other["logits"] != warm["logits"]
+
+    for package in ("jaxinfer", "pallas_kernels", "compile_cache"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    assert (
+        serve(model, cache, root=tmp_path)[0]["compiles"] == 0
+    )  # Moving the code changes nothing.
+    source = tmp_path / "jaxinfer/models/dense.py"
+    line = "return ops.total(head(hidden, compute))"
+    source.write_text(source.read_text().replace(line, f"{line} * 2"))
+    edited, _ = serve(model, cache, root=tmp_path)
+    assert edited["logits"] == [2 * logit for logit in warm["logits"]]
