@@ -15,10 +15,10 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 1024
 
 _FLOAT32_TINY = 2.0**-126  # The device reads anything smaller as zero.
-_FLOAT32_MAX = 3.4e38
 # A logit of 1e4, scaled by the largest penalty and divided by the smallest temperature, is still
 # a finite float32.
 _MIN_TEMPERATURE = 1e-30
+_MAX_TEMPERATURE = 1e6  # Far above it, scaled logits underflow and tie, which defeats top-k.
 _MAX_REPETITION_PENALTY = 1e3
 
 
@@ -149,7 +149,7 @@ def _stop_token_ids(value: object) -> tuple[int, ...]:
 
 _natural = partial(checks.integer, low=0)
 _CHECKS: dict[str, Callable[[object], object]] = {
-    "temperature": partial(_real, low=0, high=_FLOAT32_MAX, smallest=_MIN_TEMPERATURE),
+    "temperature": partial(_real, low=0, high=_MAX_TEMPERATURE, smallest=_MIN_TEMPERATURE),
     "top_k": _natural,
     "top_p": _top_p,
     "min_p": partial(_real, low=0, high=1),

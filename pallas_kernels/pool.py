@@ -13,12 +13,20 @@ PAGE_SIZE = 64
 def pool_type(
     pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike, backend: Backend
 ) -> jax.ShapeDtypeStruct:
-    """A pool must start finite: attention multiplies the unused end of a page by zero."""
+    """Its values must start finite: attention multiplies the unused end of a page by zero."""
     stored = jnp.dtype(dtype)
     if backend is Backend.PORTABLE:
         # XLA:CPU converts a whole bfloat16 pool to float32 and back at each write.
         stored = jnp.dtype(f"uint{8 * stored.itemsize}")
     return jax.ShapeDtypeStruct((pages, kv_heads, 2, PAGE_SIZE, head_dim), stored)
+
+
+def storable(values: jax.Array) -> jax.Array:
+    """Zero for what is not finite in bfloat16, so that a page cannot harm its next owner.
+
+    Keys are stored as they are: a mask hides them from others, and their owner sees the fault.
+    """
+    return jnp.where(jnp.abs(values) < 3e38, values, 0.0)
 
 
 def query_rows(group: int, width: int) -> int:

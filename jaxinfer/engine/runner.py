@@ -4,8 +4,8 @@ A sequence holds a slot, and pages of `PAGE_SIZE` tokens. All of its prompt but 
 prefilled, one page to a row. That last token, and every generated one, goes through `decode`. So
 the path that computes a position depends on the request alone, and so do its bits.
 
-The device runs calls in the order they were made, and none but `Pending.result` waits for it. A
-page or slot may therefore be handed on as soon as its last use has been launched.
+The device runs calls in the order they were made, and only `Pending.result` and page swaps wait
+for it. A page or slot may therefore be handed on as soon as its last use has been launched.
 """
 
 from collections.abc import Mapping, Sequence
@@ -57,6 +57,7 @@ class Token:
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), most likely first
+    finite: bool = True  # Whether its logits were. If not, the rest means nothing.
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import PAGE_SIZE, Pending, PrefillRow, Runner, Token
 from jaxinfer.engine.stream import Phase, ReplayError, Stream
-from jaxinfer.errors import EngineError, JaxinferError
+from jaxinfer.errors import EngineError, JaxinferError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -328,18 +328,26 @@ class Scheduler:
         if isinstance(launch, _Decode):
             for stream, tokens in zip(launch.streams, launch.tokens.result(), strict=True):
                 stream.unread_steps -= 1
-                if stream.phase is not Phase.ENDED:
+                if stream.phase is not Phase.ENDED and not self._end_if_not_finite(stream, tokens):
                     self._accept(stream, tokens)
             return
         launch.done.result()
         for stream, scores, logits in launch.scored_rows:
             if stream.phase is Phase.ENDED:
                 continue
-            stream.add_scores(
-                scores.result() if scores else [], logits.result() if logits else None
-            )
+            scored = scores.result() if scores else []
+            if self._end_if_not_finite(stream, scored):
+                continue
+            stream.add_scores(scored, logits.result() if logits else None)
             if not stream.max_tokens and not stream.awaits_scores:
                 self._end(stream, finish_reason="length")
+
+    def _end_if_not_finite(self, stream: Stream, tokens: list[Token]) -> bool:
+        if all(token.finite for token in tokens):
+            return False
+        message = "the model's logits for this input are not finite; its weights may be damaged"
+        self._end(stream, error=RequestError(message))
+        return True
 
     def _accept(self, stream: Stream, tokens: list[Token]) -> None:
         if len(tokens) > self._tokens_per_step:

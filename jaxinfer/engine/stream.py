@@ -1,5 +1,6 @@
 """One job's progress through the engine."""
 
+import functools
 from enum import Enum, auto
 
 import numpy as np
@@ -37,7 +38,7 @@ class Stream:
         self.prefill_length = len(self.prompt) if job.logits else len(self.prompt) - 1
         self.prefill_pages = pages_for(self.prefill_length)
         # Only pages that prefill makes whole are shared: decode may round differently.
-        self.keys = page_keys(self.prompt[:-1]) if use_cache else []
+        self.keys = _shared_keys(self.prompt) if use_cache else []
         # Cached pages have no logits, so a scoring stream computes every row itself.
         self.scoring = job.logits or job.prompt_logprobs is not None
 
@@ -112,13 +113,23 @@ class Stream:
         return Event(tokens, finish_reason, self.cached_tokens, prompt_logprobs, logits, error)
 
 
+@functools.lru_cache(maxsize=1)  # The choices of one request arrive one after another.
+def _shared_keys(prompt: tuple[int, ...]) -> list[bytes]:
+    return page_keys(prompt[:-1])
+
+
+@functools.lru_cache(maxsize=1)
+def _extremes(prompt: tuple[int, ...]) -> tuple[int, int]:
+    return min(prompt), max(prompt)
+
+
 def _check(job: Job, prompt: tuple[int, ...], limits: Limits) -> None:
     """The last guard before the device, where one bad job would fail them all."""
     if not prompt:
         raise RequestError("the prompt is empty")
     if len(prompt) > limits.context:
         raise RequestError(f"the prompt has {len(prompt)} tokens; the limit is {limits.context}")
-    for token in min(prompt), max(prompt):
+    for token in _extremes(prompt):
         if not 0 <= token < limits.vocab_size:
             raise RequestError(f"token id {token} is outside 0..{limits.vocab_size - 1}")
     if job.max_tokens < 0:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,12 +18,16 @@ _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTIO
 _JAX_FRACTION = 0.75
 _GPU_FRACTION = 0.92  # The rest is for CUDA's context, loaded programs and their graphs.
 _HOST_FRACTION = 0.7
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_started_with: float | None = None  # The fraction, if it was this module that started JAX.
 
 
 @dataclass(frozen=True)
 class Device:
     handle: jax.Device
     budget: int  # Bytes. It follows the total memory and the options, never what is free.
+    caveat: str = ""  # For the start-up line.
 
     @property
     def is_cpu(self) -> bool:
@@ -30,21 +35,51 @@ class Device:
 
 
 def find_device(memory_fraction: float | None) -> Device:
-    if not xla_bridge.backends_are_initialized() and (memory_fraction or not _fraction_set()):
-        # JAX reads this once, as it starts, and refuses to see both spellings.
-        os.environ.pop(_FRACTION_VARIABLES[0], None)
-        os.environ[_FRACTION_VARIABLES[1]] = str(memory_fraction or _GPU_FRACTION)
-    handle = jax.local_devices()[0]
+    if jax.config.read("jax_enable_x64"):
+        raise OptionError("jax_enable_x64 is on, and jaxinfer's programs are 32-bit; turn it off")
+    handle, allowed = _start_jax(memory_fraction)
     limit = (handle.memory_stats() or {}).get("bytes_limit")
     if handle.platform == "cpu" or not limit:
         return Device(handle, int(_host_memory() * (memory_fraction or _HOST_FRACTION)))
-    allowed = (_fraction_set() or _JAX_FRACTION) if handle.platform == "gpu" else 1.0
     if memory_fraction and memory_fraction > allowed:
         raise OptionError(
             f"memory_fraction={memory_fraction}, but JAX already runs with {allowed} of the device;"
             f" set {_FRACTION_VARIABLES[1]} before JAX starts"
         )
-    return Device(handle, int(limit * ((memory_fraction or allowed) / allowed)))
+    caveat = ""
+    if allowed < _GPU_FRACTION and not (memory_fraction or _fraction_set()):
+        caveat = f"JAX had already started, so memory_fraction is {allowed}, not {_GPU_FRACTION}"
+    return Device(handle, int(limit * ((memory_fraction or allowed) / allowed)), caveat)
+
+
+def _start_jax(fraction: float | None) -> tuple[jax.Device, float]:
+    """The first device, and the share of it that JAX may allocate. JAX fixes that as it starts."""
+    global _started_with
+    environment: dict[str, str] = {}
+    if not xla_bridge.backends_are_initialized():
+        _started_with = fraction or _fraction_set() or _GPU_FRACTION
+        # JAX refuses to see both spellings, and child processes should not inherit ours.
+        name = next((n for n in _FRACTION_VARIABLES if n in os.environ), _FRACTION_VARIABLES[1])
+        environment[name] = str(_started_with)
+    try:
+        with _environment(environment):
+            handle = jax.local_devices()[0]
+    except RuntimeError as error:
+        raise OptionError(f"JAX could not start: {str(error).splitlines()[0]}") from error
+    share = _started_with or _fraction_set() or _JAX_FRACTION
+    return handle, share if handle.platform == "gpu" else 1.0
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def choose_backend(device: Device, kernels: str, dtype: str, head_dim: int) -> tuple[Backend, str]:
@@ -68,8 +103,9 @@ def _fraction_set() -> float | None:
 
 def _host_memory() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # No container, or one without a limit.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for limit in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # No container, or one without a limit.
+            total = min(total, int(Path(limit).read_text()))
     return total
 
 

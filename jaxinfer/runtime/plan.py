@@ -55,6 +55,7 @@ class Plan:
             f"{self.device.handle.device_kind}, {self.path}; {weights.format} weights "
             f"{_size(tree_bytes(weights.leaves))}; KV pool {limits.pages * PAGE_SIZE:,} tokens "
             f"{_size(limits.pages * limits.page_bytes)}; {limits.slots} streams; {context}"
+            f"{self.device.caveat and f'; {self.device.caveat}'}"
         )
 
     def info(self) -> dict[str, Any]:
@@ -158,9 +159,10 @@ def scratch_bytes(weights: WeightLayout, setup: Setup) -> int:
     tokens = max(control.prefill_rows * PAGE_SIZE, 8 * control.slots)
     activations = 4 * tokens * (3 * config.mlp_size + 8 * config.hidden_size)
     sampling = 4 * 12 * max(control.slots, PAGE_SIZE) * config.vocab_size
+    scores = 4 * 2 * control.prefill_rows * PAGE_SIZE * config.vocab_size  # Two unread prefills'.
     # The largest matrix in float32: packing it leaves such a gap, and the portable path expands it.
     expanded = 4 * max(sum(map(math.prod, spec.shapes)) for spec in weights.specs)
-    return activations + sampling + expanded
+    return activations + sampling + scores + expanded
 
 
 def _size(count: int) -> str:

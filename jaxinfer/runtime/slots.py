@@ -60,11 +60,11 @@ def adjustments(
 def read_tokens(records: np.ndarray, tops: Sequence[int | None]) -> list[Token]:
     """The first records as tokens, each with as many alternatives as `tops` asks."""
     tokens, floats = [], records.view(np.float32)
-    for row, (token, top) in enumerate(zip(records[:, 0].tolist(), tops, strict=False)):
+    for row, ((token, finite), top) in enumerate(zip(records[:, :2].tolist(), tops, strict=False)):
         if top is None:
-            tokens.append(Token(token))
+            tokens.append(Token(token, finite=bool(finite)))
             continue
-        ids, logprobs = records[row, 2:][:top], floats[row, 2 + MAX_LOGPROBS :][:top]
+        ids, logprobs = records[row, 3:][:top], floats[row, 3 + MAX_LOGPROBS :][:top]
         alternatives = tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
-        tokens.append(Token(token, float(floats[row, 1]), alternatives))
+        tokens.append(Token(token, float(floats[row, 2]), alternatives, bool(finite)))
     return tokens

@@ -25,7 +25,7 @@ def exact_sum(weights: jax.Array) -> jax.Array:
 
 
 def logprob_columns(logits: jax.Array, tokens: jax.Array, vocab_size: int) -> jax.Array:
-    """A record's columns after the id, for `tokens` [B] under `logits` [B, V]."""
+    """A record's logprob columns, for `tokens` [B] under `logits` [B, V]."""
     peak = logits.max(axis=-1, keepdims=True)
     log_total = rounded(jnp.log(exact_sum(jnp.exp(logits - peak))))
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip")

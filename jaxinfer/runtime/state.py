@@ -13,8 +13,10 @@ from typing import Any, Literal, NamedTuple
 from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE
 
 PATCH_SIZE = 4096  # Entries of `control` that one upload can change.
-# A token as the host reads it: id, logprob, the likeliest ids, their logprobs. Floats are bitcast.
-RECORD_SIZE = 2 + 2 * MAX_LOGPROBS
+# A token as the host reads it: its id, whether its logits were finite, then the logprob columns:
+# its own logprob, the likeliest ids, and theirs. Floats are bitcast.
+LOGPROB_COLUMNS = 1 + 2 * MAX_LOGPROBS
+RECORD_SIZE = 2 + LOGPROB_COLUMNS
 
 # The bits of an entry of `marks`.
 IN_PROMPT = 1

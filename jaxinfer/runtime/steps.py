@@ -12,7 +12,7 @@ from jaxinfer.layers.batch import Batch, Compute
 from jaxinfer.models.dense import DenseModel
 from jaxinfer.runtime.sampling import Settings, adjust, sample
 from jaxinfer.runtime.softmax import logprob_columns
-from jaxinfer.runtime.state import COUNT, RECORD_SIZE, Column, Control, State
+from jaxinfer.runtime.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def decode(setup: Setup, rows: int, model: DenseModel, state: State) -> State:
         logprobs = lax.cond(
             settings[Column.LOGPROBS].any(),
             lambda: logprob_columns(logits, tokens, setup.vocab_size),
-            lambda: jnp.zeros((rows, RECORD_SIZE - 1), jnp.int32),
+            lambda: jnp.zeros((rows, LOGPROB_COLUMNS), jnp.int32),
         )
     entries = layout.index("slots", slots[:, None], jnp.array([Column.TOKEN, Column.POSITION]))
     advanced = jnp.stack([tokens, positions + 1], axis=1) * (slots != layout.padding_slot)[:, None]
@@ -58,7 +58,7 @@ def decode(setup: Setup, rows: int, model: DenseModel, state: State) -> State:
         layers=layers,
         control=state.control.at[entries].set(advanced),
         marks=state.marks.at[slots, tokens].add(COUNT),
-        records=state.records.at[:rows].set(jnp.concatenate([tokens[:, None], logprobs], axis=1)),
+        records=state.records.at[:rows].set(_records(tokens, logits, logprobs)),
     )
 
 
@@ -78,7 +78,11 @@ def score(
     hidden = lax.dynamic_slice_in_dim(hidden, row * PAGE_SIZE, PAGE_SIZE)
     logits = model.logits(hidden, setup.for_prefill)
     logprobs = logprob_columns(logits, targets, setup.vocab_size)
-    return jnp.concatenate([targets[:, None], logprobs], axis=1), logits
+    return _records(targets, logits, logprobs), logits
+
+
+def _records(tokens: jax.Array, logits: jax.Array, logprobs: jax.Array) -> jax.Array:
+    return jnp.column_stack([tokens, jnp.isfinite(logits).all(axis=1), logprobs])
 
 
 def patch(control: jax.Array, changes: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.pool import PAGE_SIZE, query_rows
+from pallas_kernels.pool import PAGE_SIZE, query_rows, storable
 
 _PREFILL_TILE = 32
 # A warp a token, so that a head's norm needs no sum across warps.
@@ -106,7 +106,7 @@ def _fill(
     partials = [halves(qkv_ref.at[split], head * size) for split in range(qkv_ref.shape[0])]
     x = [functools.reduce(jnp.add, parts) for parts in zip(*partials, strict=True)]
     cos, sin = halves(rotation_ref, 0)
-    pl.when(head >= heads + kv_heads)(lambda: write(*x))
+    pl.when(head >= heads + kv_heads)(lambda: write(*map(storable, x)))
 
     @pl.when(head < heads + kv_heads)
     def _() -> None:

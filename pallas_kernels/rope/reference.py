@@ -7,7 +7,7 @@ from jax import lax
 from pallas_kernels.arrays import pad_to, rounded
 from pallas_kernels.matmul import total
 from pallas_kernels.norm.reference import rms_norm
-from pallas_kernels.pool import PAGE_SIZE, query_rows
+from pallas_kernels.pool import PAGE_SIZE, query_rows, storable
 
 
 def rope_store(
@@ -22,7 +22,7 @@ def rope_store(
 ) -> tuple[jax.Array, jax.Array]:
     (batch, width), kv_heads, size = places.shape, pool.shape[1], pool.shape[-1]
     heads = total(qkv)[: places.size].reshape(batch, width, -1, size)
-    qk, v = heads[:, :, :-kv_heads], heads[:, :, -kv_heads:]
+    qk, v = heads[:, :, :-kv_heads], storable(heads[:, :, -kv_heads:])
     query_heads = qk.shape[2] - kv_heads
     if norms is not None:
         qk = rms_norm(qk, norms[(jnp.arange(qk.shape[2]) >= query_heads).astype(int)], eps)

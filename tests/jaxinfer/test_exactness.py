@@ -3,11 +3,15 @@
 Logprobs are compared as floats, with no tolerance, so one changed bit of a logit shows.
 """
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.service import Service
 from tests.support.checkpoints import write_tiny
+from tests.support.kernels import ON_HOPPER
 
 SETTINGS = [
     {"temperature": 0},
@@ -27,12 +31,13 @@ MODELS = [
 ]
 
 
-@pytest.fixture(scope="module", params=MODELS, ids=str)
+@pytest.fixture(scope="module", params=MODELS, ids=lambda model: "-".join(map(str, model)))
 def case(request, tmp_path_factory):
     """Opens the model; the requests; and each one's answer when alone and uncached."""
     name, quant = request.param
     if name == "smollm":
-        folder, count, reply = request.getfixturevalue("smollm"), 6, 20
+        folder = request.getfixturevalue("smollm")
+        count, reply = (len(LENGTHS), 150) if ON_HOPPER else (6, 20)
     else:
         folder = write_tiny(tmp_path_factory.mktemp(name), name, dtype="bfloat16", head_dim=64)
         count, reply = len(LENGTHS), 150
@@ -77,11 +82,14 @@ def test_preempted_equals_undisturbed(case):
     open_llm, prompts, params, solo = case
     if len(solo[0][0]) < 64:
         pytest.skip("replies this short never outgrow the pages that admission leaves them")
-    with open_llm(max_batch=1) as llm:
+    with open_llm() as llm:
         page_bytes = llm._service.runner.limits.page_bytes
     with open_llm(kv_cache_bytes=9 * page_bytes) as llm:
         assert answers(llm, prompts, params) == solo
         assert llm.stats()["swaps"] > 0
+        llm._service._engine._scheduler._memory._swap_budget = 0
+        assert answers(llm, prompts[:3] * 2, params[:3] * 2) == solo[:3] * 2
+        assert llm.stats()["replays"] > 0
         assert llm.stats()["pages_in_use"] == 0
 
 
@@ -92,3 +100,23 @@ def test_four_choices_differ_and_repeat_under_load(case):
         alone = answers(llm, prompts[2:3], four)
         assert len({tuple(tokens) for tokens, _ in alone}) == 4
         assert answers(llm, prompts[:3], [*params[:2], four])[2:] == alone
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", [None, "q4_0"])
+def test_forty_streams_equal_solo_at_a_real_shape(quant):
+    """Random weights, with a real vocabulary, split products and more pages than splits."""
+    options = {"quant": quant, "max_batch": 40, "kv_cache_bytes": "4GiB", "prefix_cache": False}
+    rng = np.random.default_rng(0)
+    with contextlib.closing(Service.open("Qwen3-0.6B", options, random_weights=True)) as service:
+        requests = [
+            service.prepare(
+                token_ids=rng.integers(0, 151936, 1 + 61 * i).tolist(),
+                params=SamplingParams(max_tokens=90 - i, logprobs=5, **SETTINGS[i % 6]),
+            )
+            for i in range(40)
+        ]
+        together = service.complete(requests)
+        solo = [service.complete([request])[0] for request in requests]
+    assert len({token for out in solo for token in out.token_ids}) > 1000
+    assert [out.logprobs for out in together] == [out.logprobs for out in solo]

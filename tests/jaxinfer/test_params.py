@@ -11,7 +11,7 @@ from jaxinfer import RequestError, SamplingParams
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, True, "1", 10**5000]
 NOT_COUNTS = [-1, 1.0, True, "1", math.nan]
 BAD = {
-    "temperature": [*NOT_NUMBERS, -0.1, 1e39, 1e-46, 1e-31],
+    "temperature": [*NOT_NUMBERS, -0.1, 2e6, 1e-46, 1e-31],
     "top_k": NOT_COUNTS,
     "top_p": [*NOT_NUMBERS, 0, 1.01, 1e-40],
     "min_p": [*NOT_NUMBERS, -0.1, 1.01, 1e-40],

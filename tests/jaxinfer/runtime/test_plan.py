@@ -83,3 +83,8 @@ def test_a_step_reads_every_weight_but_an_untied_embedding():
 
 def test_idle_share_counts_gaps_once():
     assert idle_share([(0, 4), (1, 2), (5, 8), (7, 10)]) == 0.1
+
+
+def test_64_bit_mode_is_refused_by_name():
+    with jax.enable_x64(True), pytest.raises(OptionError, match="jax_enable_x64 is on"):
+        plan()

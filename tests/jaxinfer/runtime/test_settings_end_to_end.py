@@ -1,8 +1,10 @@
 """Sampling settings through the engine, where slots are reused and counts live on the device."""
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.errors import RequestError
 from tests.support.checkpoints import EOS_ID, write_tiny
 
 PROMPT = [5, 80, 200, 31]
@@ -52,3 +54,16 @@ def test_a_slot_forgets_its_last_owners_penalties(llm):
 def test_a_reply_runs_to_the_end_of_the_context(llm):
     out = run(llm, [7, 9] * 250, temperature=1, seed=0, ignore_eos=True)
     assert (len(out.token_ids), out.finish_reason) == (12, "length")
+
+
+def test_an_input_that_makes_nan_fails_alone_and_leaves_its_pages_clean(llm, tmp_path):
+    folder = write_tiny(tmp_path, "qwen3", tokenizer=331 - 64, head_dim=64)
+    tensors = {name: t.copy() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][250] = float("inf")
+    save_file(tensors, folder / "model.safetensors")
+    good, settings = list(range(5, 70)), {"temperature": 0, "max_tokens": 6, "logprobs": 0}
+    with LLM(str(folder), max_batch=1) as damaged:
+        for bad in ({"max_tokens": 3}, {"max_tokens": 0, "prompt_logprobs": 1}):
+            with pytest.raises(RequestError, match="logits for this input are not finite"):
+                run(damaged, [7, 7, 7, 250] * 100, **bad)
+        assert run(damaged, good, **settings).logprobs == run(llm, good, **settings).logprobs

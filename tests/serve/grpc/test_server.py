@@ -67,14 +67,14 @@ def test_reflection_is_enough_to_call_generate(start):
 @pytest.mark.slow
 def test_a_quiet_call_outlives_keepalive_pings(start):
     # gRPC's default hangs up at the third ping that no response has followed.
-    server = start(row_delay=6)
+    server = start(row_delay=30)
     pings = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
     request = pb.GenerateRequest(token_ids=[5, 6], sampling={"max_tokens": 1, "ignore_eos": True})
     began = time.monotonic()
     with grpc.insecure_channel(server.address, pings) as channel:
         *_, last = InferenceStub(channel).Generate(request)
     assert last.finish_reason == "length"
-    assert time.monotonic() - began >= 6
+    assert time.monotonic() - began >= 30
 
 
 def test_a_port_in_use_is_an_error(start):
