@@ -29,6 +29,8 @@ _INERT_OPTION = re.compile(
     re.VERBOSE,
 )
 _INERT_FLAG = re.compile(r"--xla_(dump_|force_host_platform_device_count|.*_cache_dir$)")
+# Importing Mosaic sets the paths, which would make a key follow what had been imported.
+_INERT_VARIABLE = re.compile(r"_DUMP_|_(PATH|ROOT)$")
 _CPU_FIELDS = ("model name", "flags", "CPU part", "Features")  # x86, then Arm.
 
 
@@ -47,7 +49,7 @@ def compiler_flags() -> dict[str, str]:
         if not _INERT_FLAG.match(name):
             flags[name] = value
     for name, value in os.environ.items():
-        if name.startswith("MOSAIC_GPU_") and "_DUMP_" not in name:
+        if name.startswith("MOSAIC_GPU_") and not _INERT_VARIABLE.search(name):
             flags[name] = value
     return flags
 

@@ -1,6 +1,7 @@
 """Which implementation of the ops runs."""
 
 import enum
+import importlib
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,14 @@ class Backend(enum.Enum):
     def row_multiple(self) -> int:
         """A caller that pads its rows to a multiple of this saves every op from padding them."""
         return 2 if self is Backend.PORTABLE else 8
+
+    def prepare_process(self) -> None:
+        """Call before loading a stored program. It traces nothing, so it would import nothing.
+
+        Stored kernels link against Mosaic's runtime library, which only that import locates.
+        """
+        if self is Backend.PALLAS:
+            importlib.import_module("jax.experimental.mosaic.gpu")
 
 
 def why_no_kernels(device: jax.Device, dtype: DTypeLike, head_dim: int) -> str | None:

@@ -19,6 +19,11 @@ _JAX_FRACTION = 0.75
 _GPU_FRACTION = 0.92  # The rest is for CUDA's context, loaded programs and their graphs.
 _HOST_FRACTION = 0.7
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_UNSUPPORTED_OPTIONS = {
+    "jax_enable_x64": True,
+    "jax_numpy_rank_promotion": "raise",
+    "jax_numpy_dtype_promotion": "strict",
+}
 
 _started_with: float | None = None  # The fraction, if it was this module that started JAX.
 
@@ -35,8 +40,9 @@ class Device:
 
 
 def find_device(memory_fraction: float | None) -> Device:
-    if jax.config.read("jax_enable_x64"):
-        raise OptionError("jax_enable_x64 is on, and jaxinfer's programs are 32-bit; turn it off")
+    for option, value in _UNSUPPORTED_OPTIONS.items():
+        if jax.config.values[option] == value:
+            raise OptionError(f"JAX's option {option} is {value}, which jaxinfer cannot run under")
     handle, allowed = _start_jax(memory_fraction)
     limit = (handle.memory_stats() or {}).get("bytes_limit")
     if handle.platform == "cpu" or not limit:
@@ -64,8 +70,10 @@ def _start_jax(fraction: float | None) -> tuple[jax.Device, float]:
     try:
         with _environment(environment):
             handle = jax.local_devices()[0]
-    except RuntimeError as error:
-        raise OptionError(f"JAX could not start: {str(error).splitlines()[0]}") from error
+    except (RuntimeError, AssertionError) as error:  # The latter if no listed platform exists.
+        reason = str(error).partition("\n")[0] or "it found none of them"
+        platforms = jax.config.values["jax_platforms"] or "any platform"
+        raise OptionError(f"JAX could not start on {platforms}: {reason}") from error
     share = _started_with or _fraction_set() or _JAX_FRACTION
     return handle, share if handle.platform == "gpu" else 1.0
 
@@ -89,7 +97,7 @@ def choose_backend(device: Device, kernels: str, dtype: str, head_dim: int) -> t
     obstacle = why_no_kernels(device.handle, dtype, head_dim)
     if obstacle is None:
         return Backend.PALLAS, "Pallas kernels"
-    if device.is_cpu and not jax.config.jax_platforms and _has_nvidia_gpu():  # type: ignore[attr-defined]
+    if device.is_cpu and not jax.config.values["jax_platforms"] and _has_nvidia_gpu():
         obstacle = "this machine's GPU is UNUSED: install jaxinfer[cuda] on Python 3.12 or newer"
     if kernels == "pallas":
         raise OptionError(f"kernels='pallas' cannot run: {obstacle}")

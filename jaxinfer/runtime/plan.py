@@ -85,6 +85,7 @@ def plan_runtime(config: ModelConfig, options: Options, vocab_size: int | None) 
     device = find_device(options.memory_fraction)
     defaults = _CPU if device.is_cpu else _ACCELERATOR
     backend, path = choose_backend(device, options.kernels, options.dtype, config.head_dim)
+    backend.prepare_process()
     mesh = mesh_of_one(device.handle)
     weights = WeightLayout(config, options.quant or options.dtype, backend, mesh)
     slots, context = options.max_batch or defaults.max_batch, options.max_context or config.context
@@ -125,7 +126,8 @@ def _size_pool(
     working = tree_bytes(empty) + scratch_bytes(weights, setup)
     room = (device.budget - weight_bytes - working) // page_bytes
     if room < 1:
-        remedy = "a smaller max_batch" if options.quant == "q4_0" else "quant='q4_0'"
+        shrinks = weight_bytes > working and options.quant != "q4_0"
+        remedy = "quant='q4_0'" if shrinks else "a smaller max_batch or max_context,"
         raise OptionError(
             f"the model does not fit {device.handle.device_kind}: {_size(weight_bytes)} of weights "
             f"and {_size(working)} of working memory, against {_size(device.budget)}; "

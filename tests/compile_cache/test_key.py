@@ -107,6 +107,8 @@ def test_the_machine_counts(monkeypatch, name, value):
         ("XLA_FLAGS", "--xla_cpu_enable_fast_math=true", True),
         ("XLA_FLAGS", "--xla_dump_to=dump --xla_force_host_platform_device_count=4", False),
         ("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5", False),
+        ("MOSAIC_GPU_LLVM_DEBUG_ONLY", "x", True),
+        ("MOSAIC_GPU_RUNTIME_LIB_PATH", "/elsewhere/runtime.so", False),
     ],
 )
 def test_environment_variables(monkeypatch, variable, value, counts):

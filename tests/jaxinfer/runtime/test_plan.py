@@ -1,4 +1,7 @@
 import dataclasses
+import os
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -52,6 +55,7 @@ def test_a_model_too_large_is_refused_with_a_remedy():
     [
         ({"max_context": 2048}, "past the model's window of 1024"),
         ({"max_context": 1000, "kv_cache_bytes": 3 * PAGE_BYTES}, "KV pool of 192 tokens"),
+        ({"max_batch": 2 * 10**9}, "try a smaller max_batch"),
         ({"kv_cache_bytes": 100}, "one page"),
         ({"kv_cache_bytes": 2**50}, "what fits beside the weights"),
         ({"kernels": "pallas", "dtype": "float32"}, "kernels='pallas' cannot run: the kernels"),
@@ -85,6 +89,17 @@ def test_idle_share_counts_gaps_once():
     assert idle_share([(0, 4), (1, 2), (5, 8), (7, 10)]) == 0.1
 
 
-def test_64_bit_mode_is_refused_by_name():
-    with jax.enable_x64(True), pytest.raises(OptionError, match="jax_enable_x64 is on"):
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("enable_x64", True), ("numpy_rank_promotion", "raise"), ("numpy_dtype_promotion", "strict")],
+)
+def test_jax_options_that_break_tracing_are_refused_by_name(option, value):
+    with getattr(jax, option)(value), pytest.raises(OptionError, match=f"jax_{option} is"):
         plan()
+
+
+def test_a_platform_that_jax_lacks_is_one_line():
+    code = "from jaxinfer.runtime.device import find_device; find_device(None)"
+    env = {**os.environ, "JAX_PLATFORMS": "abacus"}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert "OptionError: JAX could not start on abacus" in done.stderr.splitlines()[-1]
