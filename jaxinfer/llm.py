@@ -62,8 +62,10 @@ class LLM:
         The request is checked now and starts at the first `next`. Closing the iterator cancels it.
         """
         source: Any = prompt
-        if isinstance(source, list | tuple) and source and hasattr(source[0], "keys"):
+        if _is_conversation(source):
             return self._service.stream(self._service.prepare(messages=source, params=params))
+        if _is_batch(source):
+            raise RequestError("stream takes one prompt; for a list of prompts, use generate")
         return self._service.stream(self._prepare(source, params))
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
@@ -87,6 +89,8 @@ class LLM:
     def _prepare(self, prompt: Any, params: Any) -> Request:
         if isinstance(prompt, str):
             return self._service.prepare(prompt=prompt, params=params)
+        if _is_conversation(prompt):
+            raise RequestError("generate takes text or token ids; for messages, use chat")
         if not _is_list(prompt):
             raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
         return self._service.prepare(token_ids=prompt, params=params)
@@ -96,6 +100,10 @@ def _is_list(value: object) -> bool:
     if isinstance(value, str | bytes | bytearray):
         return False
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and hasattr(value[0], "keys")
 
 
 def _is_batch(prompts: Any) -> bool:

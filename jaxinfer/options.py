@@ -40,6 +40,10 @@ def _count(value: object) -> int:
     return checks.integer(value, 1, _INT32_MAX)
 
 
+def _context(value: object) -> int:
+    return checks.integer(value, 2, _INT32_MAX)  # One token of prompt and one of reply.
+
+
 def _size(low: int) -> Callable[[object], int]:
     def check(value: object) -> int:
         if isinstance(value, str):
@@ -112,7 +116,7 @@ class Options:
         None, _count, "Most sequences that decode at once; more wait their turn."
     )
     max_context: int | None = _option(
-        None, _count, "Most tokens in one sequence, prompt and reply together."
+        None, _context, "Most tokens in one sequence, prompt and reply together."
     )
     spec: Literal["auto", "off"] = _option(
         "auto", _one_of("auto", "off"), "Speculative decoding: auto or off. Both decode plainly."
@@ -146,6 +150,8 @@ class Options:
             raise OptionError(
                 f"kv_dtype {self.kv_dtype!r} is not supported: it must equal dtype ({self.dtype})"
             )
+        if self.prefix_cache_bytes is not None and not self.prefix_cache:
+            raise OptionError("prefix_cache_bytes cannot be set while prefix_cache is off")
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, object]) -> "Options":

@@ -63,6 +63,8 @@ def plan_model(
     if not isinstance(name, str):
         raise OptionError(f"model must be a hub id, a folder or a recipe, not {show(model)}")
     recipe = find_recipe(name)
+    if options.get("prefix_cache") is False:  # The recipe's size for the cache goes with it.
+        options = {"prefix_cache_bytes": None, **options}
     chosen = recipe.options_with(options)
     name = source = recipe.model
     tokenizer, eos_ids, defaults = None, frozenset[int](), SamplingParams()

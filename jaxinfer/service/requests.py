@@ -121,7 +121,11 @@ class RequestBuilder:
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         context = self._limits.context
         room = context - prompt_length
-        if room < (0 if params.max_tokens == 0 else 1):
+        if room < 0 and params.max_tokens == 0:
+            raise RequestError(
+                f"the prompt has {prompt_length} tokens, more than the context of {context}"
+            )
+        if room < 1 and params.max_tokens != 0:
             raise RequestError(
                 f"the prompt has {prompt_length} tokens, "
                 f"which leaves no room for a reply in a context of {context}"

@@ -11,6 +11,7 @@ from jaxinfer.errors import OptionError, RequestError
 from jaxinfer.outputs import Delta
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Service
+from serve.cli import interrupts
 from serve.cli.options import MODEL_HELP, model_options
 from serve.cli.sampling import reply_flags, sampling_params
 
@@ -35,7 +36,8 @@ def chat(
 
     /reset forgets the conversation, Ctrl-C cuts a reply short, and Ctrl-D leaves.
     """
-    params = sampling_params(sampling)
+    # A turn is one reply and nothing else, whatever the recipe, here or at the server, asks for.
+    params = sampling_params({**sampling, "n": 1, "echo": False})
     if model is not None and server is None:
         partner = _local(model, options, params)
     elif server is not None and model is None:
@@ -95,8 +97,9 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 def _print_reply(deltas: Generator[Delta, None, None], interactive: bool) -> str:
     reply = ""
+    forgiving = interrupts.uncounted() if interactive else contextlib.nullcontext()
     try:
-        with contextlib.closing(deltas):
+        with forgiving, contextlib.closing(deltas):
             for delta in deltas:
                 reply += delta.text
                 print(delta.text, end="", flush=True)

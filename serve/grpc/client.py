@@ -9,11 +9,13 @@ call raises `ServerError`. Timeouts are in seconds and cover the whole call.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from typing import Self
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self
 
 import grpc
 
+from jaxinfer.checks import show
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.outputs import Delta
 from jaxinfer.params import SamplingParams
@@ -50,7 +52,7 @@ class Client:
 
     def generate(
         self,
-        prompt: str | None = None,
+        prompt: str | Sequence[int] | None = None,
         params: SamplingParams | None = None,
         *,
         token_ids: Sequence[int] | None = None,
@@ -58,7 +60,7 @@ class Client:
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Generator[Delta, None, None]:
-        """Streams the reply to one of `prompt`, `token_ids` and `messages`.
+        """Streams the reply to one of `prompt` (text or ids), `token_ids` and `messages`.
 
         The call starts with the iteration. Closing the generator cancels it.
         """
@@ -112,7 +114,7 @@ class AsyncClient:
 
     async def generate(
         self,
-        prompt: str | None = None,
+        prompt: str | Sequence[int] | None = None,
         params: SamplingParams | None = None,
         *,
         token_ids: Sequence[int] | None = None,
@@ -161,41 +163,47 @@ class AsyncClient:
 
 
 def _generate_request(
-    prompt: str | None,
+    prompt: str | Sequence[int] | None,
     params: SamplingParams | None,
     token_ids: Sequence[int] | None,
     messages: Messages | None,
     request_id: str | None,
 ) -> pb.GenerateRequest:
-    with _encoding_errors():
-        return pb.GenerateRequest(
-            prompt=prompt,
-            token_ids=token_ids,
-            messages=convert.messages_to_proto(messages),
-            sampling=convert.params_to_proto(params or SamplingParams()),
-            request_id=request_id,
-        )
+    if params is not None and not isinstance(params, SamplingParams):
+        raise RequestError(f"params must be a SamplingParams, not {show(params)}")
+    if prompt is not None and not isinstance(prompt, str):
+        if token_ids is not None:
+            raise RequestError("a request needs exactly one of prompt, token_ids and messages")
+        prompt, token_ids = None, _prompt_ids(prompt)
+    return convert.encode(
+        pb.GenerateRequest,
+        prompt=prompt,
+        token_ids=token_ids,
+        messages=convert.messages_to_proto(messages),
+        sampling=convert.params_to_proto(params or SamplingParams()),
+        request_id=request_id,
+    )
+
+
+def _prompt_ids(prompt: Any) -> Sequence[int]:
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(ids, Sequence) and not isinstance(ids, bytes | bytearray):
+        if all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
+            return ids
+        if isinstance(ids[0], Mapping):
+            raise RequestError("a prompt is text or token ids; give a conversation as messages=")
+    raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
 
 
 def _tokenize_request(prompt: str | None, messages: Messages | None) -> pb.TokenizeRequest:
-    with _encoding_errors():
-        return pb.TokenizeRequest(prompt=prompt, messages=convert.messages_to_proto(messages))
+    if prompt is not None and not isinstance(prompt, str):
+        raise RequestError(f"prompt must be a string, not {show(prompt)}")
+    turns = convert.messages_to_proto(messages)
+    return convert.encode(pb.TokenizeRequest, prompt=prompt, messages=turns)
 
 
 def _detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    with _encoding_errors():
-        return pb.DetokenizeRequest(token_ids=token_ids)
-
-
-@contextlib.contextmanager
-def _encoding_errors() -> Iterator[None]:
-    """protobuf refuses some values, such as an id past 32 bits, before the server can."""
-    try:
-        yield
-    except RequestError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"the request cannot be encoded: {error}") from None
+    return convert.encode(pb.DetokenizeRequest, token_ids=token_ids)
 
 
 @contextlib.contextmanager

@@ -2,21 +2,37 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
+from google.protobuf.message import Message
+
+from jaxinfer.checks import one_line, show
 from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Delta, FinishReason, Logprob, Usage
 from jaxinfer.params import SamplingParams
 from serve.grpc import inference_pb2 as pb
 
 Messages = Sequence[Mapping[str, str]]
+M = TypeVar("M", bound=Message)
+
+
+def encode(kind: type[M], **fields: Any) -> M:
+    """Builds a request. protobuf refuses some values, such as an id past 32 bits, namelessly."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            if value is not None:
+                message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"{name} cannot be sent over gRPC: {one_line(error)}") from None
+    return message
 
 
 def params_to_proto(params: SamplingParams) -> pb.SamplingParams:
     values = dataclasses.asdict(params)
     if params.seed is not None:
         values["seed"] = params.seed % 2**64
-    return pb.SamplingParams(**values)
+    return encode(pb.SamplingParams, **values)
 
 
 def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
@@ -25,6 +41,8 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
 
 
 def messages_to_proto(messages: Messages | None) -> list[pb.Message]:
+    if messages is not None and not isinstance(messages, Sequence):
+        raise RequestError(f"messages must be a list, not {show(messages)}")
     for number, message in enumerate(messages or ()):
         if not (
             isinstance(message, Mapping)
@@ -32,7 +50,7 @@ def messages_to_proto(messages: Messages | None) -> list[pb.Message]:
             and all(isinstance(value, str) for value in message.values())
         ):
             raise RequestError(f"messages[{number}] must hold just two strings, role and content")
-    return [pb.Message(**message) for message in messages or ()]
+    return [encode(pb.Message, **message) for message in messages or ()]
 
 
 def messages_from_proto(messages: Iterable[pb.Message]) -> list[dict[str, str]] | None:

@@ -17,6 +17,7 @@ from serve.grpc.servicer import SERVICE_NAME, inference_handler
 MAX_REQUEST_BYTES = 16 * 2**20
 STOP_GRACE_SECONDS = 5.0
 _HEALTH_POLL_SECONDS = 0.2
+_UNWIND_SECONDS = 2.0
 
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server silently takes half of the connections.
@@ -72,6 +73,7 @@ async def serving(
         raise OptionError(f"cannot listen on {_join(host, port)}") from None
 
     await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    earlier = asyncio.all_tasks()
     await server.start()
     watcher = asyncio.create_task(_report_failure(service, status))
     try:
@@ -80,6 +82,10 @@ async def serving(
         watcher.cancel()
         await status.enter_graceful_shutdown()
         await server.stop(grace)
+        # `stop` returns before the calls that it cancelled have unwound. If the loop closed now, it
+        # would cancel gRPC's own tasks for them, and gRPC would log a traceback for each.
+        if unwinding := asyncio.all_tasks() - earlier - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
 
 
 async def _report_failure(service: Service, status: health.aio.HealthServicer) -> None:

@@ -72,6 +72,8 @@ def test_threads_may_share_a_model(llm):
         (None, GREEDY, "a prompt must be"),
         (b"a", GREEDY, "a prompt must be"),
         ({"prompt": "a"}, GREEDY, "a prompt must be"),
+        ([{"role": "user", "content": "a"}], GREEDY, "for messages, use chat"),
+        ([[{"role": "user", "content": "a"}]], GREEDY, "for messages, use chat"),
         ("a", {"temperature": 0}, "must be a SamplingParams"),
     ],
 )
@@ -85,6 +87,15 @@ def test_nothing_runs_if_any_prompt_is_bad(llm, prompts, params, message):
 def test_stream_checks_before_it_is_read(llm):
     with pytest.raises(RequestError, match="empty"):
         llm.stream("")
+    for prompts in (["a", "b"], [[1], [2]]):
+        with pytest.raises(RequestError, match="use generate"):
+            llm.stream(prompts)
+
+
+def test_logits_past_the_context_speak_of_no_reply(llm, runner):
+    context = runner.limits.context
+    with pytest.raises(RequestError, match=f"{context + 1} tokens, more than the context of"):
+        llm.logits([5] * (context + 1))
 
 
 def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(llm, runner):

@@ -27,7 +27,7 @@ def test_sizes(given, size):
         ("quant", ["q4_k", True]),
         ("kv_dtype", ["fp8", "float32"]),
         ("max_batch", [0, -1, 1.0, True, "8", 2**31]),
-        ("max_context", [0, float("inf")]),
+        ("max_context", [0, 1, float("inf")]),
         ("spec", ["ngram", False]),
         ("draft", ["some/model"]),
         ("k", [1, -1, False]),

@@ -48,9 +48,14 @@ def tokenizer():
         return load_tokenizer(Path(folder))
 
 
-def fake_service(**runner):
+def fake_service(defaults=None, **runner):
     return Service(
-        LoadedRunner(**runner), tokenizer(), name="fake", eos_token_ids=[EOS_ID], info=INFO
+        LoadedRunner(**runner),
+        tokenizer(),
+        name="fake",
+        eos_token_ids=[EOS_ID],
+        defaults=defaults,
+        info=INFO,
     )
 
 

@@ -138,3 +138,16 @@ def test_an_unusable_cache_folder_is_one_of_our_errors(folder):
     shared.chmod(0o777)
     with pytest.raises(OptionError, match=str(shared)):
         Service.open(folder, {"cache_dir": shared}, random_weights=True)
+
+
+def test_a_size_for_a_prefix_cache_that_is_off(folder):
+    recipe = folder.parent / "mine.toml"
+    recipe.write_text('version = 1\nmodel = "model"\nprefix_cache_bytes = 4096')
+    assert plan_model(recipe, {}).options.prefix_cache_bytes == 4096
+    options = plan_model(recipe, {"prefix_cache": False}).options
+    assert (options.prefix_cache, options.prefix_cache_bytes) == (False, None)
+    with pytest.raises(OptionError, match=r"^prefix_cache_bytes .* prefix_cache is off"):
+        plan_model(recipe, {"prefix_cache": False, "prefix_cache_bytes": 4096})
+    recipe.write_text('version = 1\nmodel = "model"\nprefix_cache = false')
+    with pytest.raises(OptionError, match=r"^prefix_cache_bytes"):
+        plan_model(recipe, {"prefix_cache_bytes": 4096})

@@ -155,3 +155,9 @@ def test_generation_config(caplog):
     assert not caplog.text
     assert checkpoint_defaults({"top_k": -1, "num_beams": 4}) == SamplingParams(top_k=0)
     assert "num_beams" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "value"), [("max_length", 64), ("forced_eos_token_id", 0)])
+def test_a_generation_key_that_is_not_applied_is_named(caplog, key, value):
+    assert checkpoint_defaults({key: value}) == SamplingParams()
+    assert key in caplog.text

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxinfer.service import Service
-from serve.cli.main import main
+from serve.cli import app
 from tests.serve.harness import fake_service
 
 
@@ -18,7 +18,7 @@ def jaxinfer(monkeypatch, capsys):
         monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
         capsys.readouterr()
         with pytest.raises(SystemExit) as caught:
-            main()
+            app.run()
         out, err = capsys.readouterr()
         return SimpleNamespace(status=caught.value.code or 0, out=out, err=err)
 

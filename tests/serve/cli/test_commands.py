@@ -13,6 +13,7 @@ from compile_cache import CacheError
 from jaxinfer import SamplingParams
 from jaxinfer.options import Options
 from jaxinfer.service import Service
+from serve.cli import VERSION
 from tests.serve.harness import ROOT, direct, fake_service, seeded
 
 SEEDED = ("--temperature", 1, "--seed", 1, "--ignore-eos", "--max-tokens", 8)
@@ -82,6 +83,19 @@ def test_chat_keeps_the_conversation_until_reset(jaxinfer, fake_model, start, re
     lines = "one\n\ntwo\n/reset\none\n"
     result = jaxinfer("chat", *partner, "--system", "be brief", *SEEDED, stdin=lines)
     assert (result.status, result.out) == (0, f"{first}\n{second}\n{first}\n")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_chat_overrides_a_recipes_n_and_echo(jaxinfer, fake_model, start, remote):
+    fake_model.runner["defaults"] = defaults = SamplingParams(n=2, echo=True)
+    partner = ("--server", start(defaults=defaults).address) if remote else ("m",)
+    result = jaxinfer("chat", *partner, *SEEDED, stdin="one\n")
+    assert result.out == expected(seeded(8), messages=[user("one")])[0]["text"] + "\n"
+
+
+def test_version(jaxinfer):
+    result = jaxinfer("--version")
+    assert (result.status, result.out) == (0, f"jaxinfer {VERSION}\n")
 
 
 def assert_one_line(result, words):

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 from jaxinfer import RequestError, SamplingParams
@@ -227,3 +228,29 @@ def test_concurrent_calls_equal_solo_ones(start):
     assert len({tuple(reply[0]["token_ids"]) for reply in solo}) == 12
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(ask, range(12))) == solo
+
+
+def test_a_prompt_may_be_ids(start):
+    server = start()
+    expected = direct(server.service, token_ids=[1, 2, 3], params=seeded(5))
+    for prompt in ([1, 2, 3], (1, 2, 3), np.array([1, 2, 3]), list(np.array([1, 2, 3]))):
+        assert choices(server.client.generate(prompt, seeded(5))) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"prompt": "hi", "params": SamplingParams(max_tokens=2**40)}, "^max_tokens "),
+        ({"prompt": "hi", "params": SamplingParams(logit_bias={2**40: 1})}, "^logit_bias "),
+        ({"prompt": "hi", "params": {"n": 2}}, "must be a SamplingParams"),
+        ({"prompt": [2**40]}, "^token_ids "),
+        ({"prompt": [1], "token_ids": [2]}, "exactly one of"),
+        ({"prompt": HELLO}, "messages="),
+        ({"prompt": ["a", "b"]}, "text or a list of token ids"),
+        ({"prompt": b"hi"}, "text or a list of token ids"),
+        ({"messages": 3}, "^messages must be a list"),
+    ],
+)
+def test_the_client_names_what_it_refuses(start, arguments, words):
+    with pytest.raises(RequestError, match=words):
+        next(start().client.generate(**arguments))

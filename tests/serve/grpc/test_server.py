@@ -1,5 +1,7 @@
 """Health, reflection, keepalive, binding and stopping."""
 
+import asyncio
+import contextlib
 import socket
 import subprocess
 import sys
@@ -17,10 +19,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from jaxinfer import OptionError
 from serve.grpc import inference_pb2 as pb
-from serve.grpc.client import ServerError
+from serve.grpc.client import Client, ServerError
 from serve.grpc.inference_pb2_grpc import InferenceStub
-from serve.grpc.server import SERVICE_NAME, check_address
-from tests.serve.harness import ROOT, Server, choices, direct, seeded, wait_until
+from serve.grpc.server import SERVICE_NAME, check_address, serving
+from tests.serve.harness import ROOT, Server, choices, direct, fake_service, seeded, wait_until
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
@@ -136,3 +138,18 @@ with Client(sys.argv[1]) as client:
 assert not {"jax", "jaxlib", "flax", "tokenizers", "grpc_health.v1"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, start().address], cwd=ROOT, check=True)
+
+
+def test_calls_that_outlast_the_grace_unwind_before_the_loop_may_close():
+    async def tasks_left(service):
+        async with serving(service, "127.0.0.1", 0, grace=0.05) as address:
+            client = stack.enter_context(Client(address))
+            calls = [client.generate("hi", seeded(2000, n=2)) for _ in range(4)]
+            for call in calls:
+                await asyncio.to_thread(next, stack.enter_context(contextlib.closing(call)))
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(contextlib.closing(fake_service(step_delay=0.01)))
+        for _ in range(5):
+            assert not asyncio.run(tasks_left(service))
