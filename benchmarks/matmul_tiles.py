@@ -132,7 +132,7 @@ def sweep(model, format, rows, prefill):
                 times[tiles], state = microseconds(built.result(), state, weights)
         ranked = sorted(times, key=times.get)
         best[name], rate = ranked[0], size / times[ranked[0]] / 1e6
-        print(f"{name}: default {times[default]:.1f} us, best {rate:.2f} TB/s")
+        print(f"{name}: default {times[default]:.1f} us, best {rate:.2f} TB/s of weights")
         print("  " + "  ".join(f"{dataclasses.astuple(t)} {times[t]:.1f}" for t in ranked[:12]))
 
 

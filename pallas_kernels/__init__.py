@@ -13,16 +13,15 @@ from pallas_kernels.matmul import gated_matmul, matmul, total
 from pallas_kernels.norm import add_norm
 from pallas_kernels.pool import PAGE_SIZE, pool_type
 from pallas_kernels.rope import rope_store
-from pallas_kernels.weights import Dense, Packed, Weight, pack
+from pallas_kernels.weights import Weight, leading_axes, pack
 
 __all__ = [
     "PAGE_SIZE",
     "Backend",
-    "Dense",
-    "Packed",
     "Weight",
     "add_norm",
     "gated_matmul",
+    "leading_axes",
     "matmul",
     "pack",
     "paged_attention",

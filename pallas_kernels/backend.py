@@ -19,7 +19,7 @@ class Backend(enum.Enum):
     @property
     def row_multiple(self) -> int:
         """A caller that pads its rows to a multiple of this saves every op from padding them."""
-        return 2 if self is Backend.PORTABLE else 8
+        return 1 if self is Backend.PORTABLE else 8
 
     def prepare_process(self) -> None:
         """Call before loading a stored program. It traces nothing, so it would import nothing.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,10 @@ from pallas_kernels.backend import Backend
 GROUP = 32  # Inputs that share one scale.
 TILE_N = 64  # Outputs in one tensor-core instruction.
 ALIGN = 128  # The kernels see N and K padded with zeros to a multiple of this.
+RUN = 16  # Inputs that the CPU adds in one pass. LLVM does not vectorise a longer one.
 BITS = {"q8_0": 8, "q4_0": 4}
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +33,27 @@ class Dense:
     def rows(self, ids: jax.Array) -> jax.Array:
         """float32 [len(ids), K]"""
         return self.values.at[ids].get(mode="clip")[:, : self.shape[1]].astype(jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Transposed:
+    """bfloat16 for a CPU, inputs first. As integers, since XLA copies bfloat16 to slice it."""
+
+    bits: jax.Array  # uint16 [K, N], with K padded to a multiple of RUN
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    def dequantize(self, dtype: DTypeLike) -> jax.Array:
+        return self.bits[: self.shape[1]].view(jnp.bfloat16).T.astype(dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """float32 [len(ids), K]"""
+        return widen(self.bits.at[:, ids].get(mode="clip")[: self.shape[1]].T)
+
+
+def widen(bits: jax.Array) -> jax.Array:
+    """The float32 values of bfloat16 bits."""
+    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -67,12 +92,20 @@ class Packed:
         return values.reshape(len(words), -1)[:, : self.shape[1]]
 
 
-Weight = Dense | Packed
+Weight = Dense | Transposed | Packed
+
+
+def leading_axes(weight: Weight, outputs: T, inputs: T) -> tuple[T, T]:
+    """Orders two labels as the first two axes of each of the weight's arrays are ordered."""
+    return (inputs, outputs) if isinstance(weight, Transposed) else (outputs, inputs)
 
 
 def pack(values: jax.Array, format: str, backend: Backend) -> Weight:
     """Turns a matrix [N, K] into a weight. `format` is a key of BITS or a float dtype's name."""
     n, k = values.shape
+    if format == "bfloat16" and backend is Backend.PORTABLE and jax.default_backend() == "cpu":
+        values = pad_to(values.astype(format), n, round_up(k, RUN))
+        return Transposed(values.view(jnp.uint16).T, (n, k))
     if format not in BITS and backend is Backend.PORTABLE:
         return Dense(values.astype(format), (n, k))
     values = pad_to(values, round_up(n, ALIGN), round_up(k, ALIGN))

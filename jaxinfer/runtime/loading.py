@@ -73,9 +73,10 @@ def _load_weights(
             vector = np.concatenate([part.astype(np.float32) for part in parts])
             return [jax.device_put(vector, types[spec].sharding)]
         source = "bfloat16" if all(part.dtype == jnp.bfloat16 for part in parts) else "float32"
-        sharding = jax.tree.leaves(types[spec])[0].sharding
+        name = plan.catalog.pack_name(spec, source)
+        sharding = plan.catalog.all[name].args[0].sharding
         parts = [jax.device_put(part.astype(source, copy=False), sharding) for part in parts]
-        return jax.block_until_ready(executables[plan.catalog.pack_name(spec, source)](*parts))
+        return jax.block_until_ready(executables[name](*parts))
 
     # Largest first: smaller weights then fill the gaps that its temporary buffers leave.
     order = sorted(layout.specs, key=lambda spec: -sum(map(math.prod, spec.shapes)))

@@ -33,8 +33,13 @@ _SOURCES = (
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
     "gpu": {"xla_gpu_enable_cub_radix_sort": False},
-    # The default scheduler expands every packed weight before the first layer runs.
-    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "cpu": {
+        # The default scheduler expands every packed weight before the first layer runs.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # Given sums as well as products, the library takes over the decode matmul, 10 times slower.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_cpu_prefer_vector_width": 512,
+    },
 }
 # A checkpoint's matrices reach the device in one of these, so the list needs no tensor headers.
 SOURCE_DTYPES = ("bfloat16", "float32")

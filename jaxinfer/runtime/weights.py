@@ -13,7 +13,7 @@ from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.dense import DenseModel
 from jaxinfer.runtime.mesh import placed
-from pallas_kernels import Backend, Weight, pack
+from pallas_kernels import Backend, Weight, leading_axes, pack
 
 
 def join_and_pack(format: str, backend: Backend, *parts: jax.Array) -> Weight:
@@ -52,13 +52,12 @@ class WeightLayout:
 
     def _type(self, spec: WeightSpec) -> Any:
         parts = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in spec.shapes]
-        if spec.is_matrix:
-            make = functools.partial(join_and_pack, self.format, self.backend)
-            weight = jax.eval_shape(make, *parts)
-        else:
-            weight = jax.ShapeDtypeStruct((sum(part.size for part in parts),), jnp.float32)
-        # Every array of a packed matrix has its outputs first and its inputs second.
-        return jax.tree.map(lambda leaf: placed(leaf, self.mesh, spec.axes), weight)
+        if not spec.is_matrix:
+            vector = jax.ShapeDtypeStruct((sum(part.size for part in parts),), jnp.float32)
+            return placed(vector, self.mesh, spec.axes)
+        weight = jax.eval_shape(functools.partial(join_and_pack, self.format, self.backend), *parts)
+        axes = leading_axes(weight, *spec.axes)
+        return jax.tree.map(lambda leaf: placed(leaf, self.mesh, axes), weight)
 
 
 def tree_bytes(tree: Any) -> int:

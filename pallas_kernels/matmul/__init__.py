@@ -5,8 +5,8 @@ import functools
 import jax
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import reference
-from pallas_kernels.weights import Weight
+from pallas_kernels.matmul import cpu, reference
+from pallas_kernels.weights import Transposed, Weight
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "prefill"))
@@ -18,7 +18,7 @@ def matmul(x: jax.Array, weight: Weight, *, backend: Backend, prefill: bool) -> 
     before earlier kernels end, so the weight must be an argument of the program, not made in it.
     """
     if backend is Backend.PORTABLE:
-        return reference.matmul(x, weight)[None]
+        return _portable(x, weight, prefill)[None]
     from pallas_kernels.matmul import kernel
 
     return kernel.matmul(x, (weight,), backend, prefill)
@@ -30,7 +30,8 @@ def gated_matmul(
 ) -> jax.Array:
     """silu(x gate^T) * (x up^T): [M, N] in x's dtype."""
     if backend is Backend.PORTABLE:
-        return (jax.nn.silu(reference.matmul(x, gate)) * reference.matmul(x, up)).astype(x.dtype)
+        opened = jax.nn.silu(_portable(x, gate, prefill))
+        return (opened * _portable(x, up, prefill)).astype(x.dtype)
     from pallas_kernels.matmul import kernel
 
     return kernel.matmul(x, (gate, up), backend, prefill)[0]
@@ -39,3 +40,9 @@ def gated_matmul(
 def total(partials: jax.Array) -> jax.Array:
     """Adds partial sums [S, ...] in order."""
     return functools.reduce(jax.numpy.add, list(partials))
+
+
+def _portable(x: jax.Array, weight: Weight, prefill: bool) -> jax.Array:
+    if isinstance(weight, Transposed):
+        return cpu.many_rows(x, weight) if prefill else cpu.few_rows(x, weight)
+    return reference.matmul(x, weight)

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, swizzled
-from pallas_kernels.weights import BITS, GROUP, TILE_N, Dense, Weight
+from pallas_kernels.weights import BITS, GROUP, TILE_N, Dense, Packed, Weight
 
 _BF16_128 = 0x4300  # With this exponent, the seven mantissa bits count whole numbers.
 
@@ -73,7 +73,11 @@ Decoder = DenseDecoder | PackedDecoder
 
 
 def decoder_for(weight: Weight, backend: Backend) -> Decoder:
-    return DenseDecoder() if isinstance(weight, Dense) else PackedDecoder(weight.format, backend)
+    if isinstance(weight, Packed):
+        return PackedDecoder(weight.format, backend)
+    if isinstance(weight, Dense):
+        return DenseDecoder()
+    raise TypeError(f"the kernel cannot read a {type(weight).__name__} weight")
 
 
 def _field(words: jax.Array, shift: int, mask: int) -> jax.Array:

@@ -62,6 +62,13 @@ def test_a_rows_bits_ignore_its_neighbours(format):
         np.testing.assert_array_equal(alone, together[:, rows])
 
 
+def test_a_weight_that_the_cpu_takes_in_uneven_blocks():
+    x = normal(0, 9, 970, dtype=jnp.bfloat16)
+    w = weight(1, 5003, 970, "bfloat16", Backend.PORTABLE)
+    got = matmul(x, w, backend=Backend.PORTABLE, prefill=False)[0]
+    assert error(got, product(x, w)) < 1e-5
+
+
 @on_hopper
 @formats
 @pytest.mark.parametrize(("counts", "prefill"), [((256, 32, 8), False), ((1024, 256, 64), True)])

@@ -23,6 +23,14 @@ def test_packing_equals_the_gguf_package(format, dtype):
     np.testing.assert_array_equal(weight.rows(jnp.asarray(ids)), want[ids])
 
 
+@pytest.mark.parametrize("backend", [Backend.PORTABLE, Backend.PALLAS])
+def test_bfloat16_comes_back_unchanged(backend):
+    values = normal(0, 70, 100, dtype=jnp.bfloat16)
+    weight, ids = packed(values, "bfloat16", backend), jnp.array([69, 0, 5])
+    np.testing.assert_array_equal(weight.dequantize(jnp.float32), values.astype(jnp.float32))
+    np.testing.assert_array_equal(weight.rows(ids), values[ids].astype(jnp.float32))
+
+
 @pytest.mark.parametrize(("format", "bits"), [("q8_0", 8.5), ("q4_0", 4.5), ("bfloat16", 16)])
 def test_an_aligned_weight_takes_the_bytes_of_its_format(format, bits):
     weight = packed(normal(0, 256, 384), format, Backend.PALLAS)
