@@ -36,8 +36,6 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # The default scheduler expands every packed weight before the first layer runs.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        # Given sums as well as products, the library takes over the decode matmul, 10 times slower.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_prefer_vector_width": 512,
     },
 }

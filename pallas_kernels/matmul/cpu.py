@@ -14,6 +14,7 @@ from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.weights import RUN, Transposed, widen
 
 _PARTIAL_SUMS = 2**19  # The most that exist at once, so that they stay in the cache.
+_FAN_IN = 16
 
 
 def few_rows(x: jax.Array, weight: Transposed) -> jax.Array:
@@ -34,12 +35,21 @@ def few_rows(x: jax.Array, weight: Transposed) -> jax.Array:
             for i in range(RUN)
         ]
         even, odd = (functools.reduce(jnp.add, terms[i::2]) for i in (0, 1))
-        return lax.dynamic_update_slice(out, (even + odd).sum(axis=0), (0, first))
+        return lax.dynamic_update_slice(out, _ordered_sum(even + odd), (0, first))
 
     out = jnp.zeros((rows, outputs), jnp.float32)
     if width == outputs:
         return add_block(0, out)
     return lax.fori_loop(0, -(-outputs // width), add_block, out)
+
+
+def _ordered_sum(x: jax.Array) -> jax.Array:
+    """Sums the first axis. XLA's `sum` picks its order from the whole shape."""
+    while len(x) > 1:
+        size = -(-len(x) // _FAN_IN)
+        parts = [x[first : first + size] for first in range(0, len(x), size)]
+        x = functools.reduce(jnp.add, (pad_to(part, size, *x.shape[1:]) for part in parts))
+    return x[0]
 
 
 def many_rows(x: jax.Array, weight: Transposed) -> jax.Array:

@@ -67,6 +67,9 @@ def test_a_weight_that_the_cpu_takes_in_uneven_blocks():
     w = weight(1, 5003, 970, "bfloat16", Backend.PORTABLE)
     got = matmul(x, w, backend=Backend.PORTABLE, prefill=False)[0]
     assert error(got, product(x, w)) < 1e-5
+    if jax.default_backend() == "cpu":
+        alone = matmul(x[8:], w, backend=Backend.PORTABLE, prefill=False)[0]
+        np.testing.assert_array_equal(alone, got[8:])
 
 
 @on_hopper
