@@ -64,7 +64,8 @@ def _parse(table: dict[str, Any], folder: Path) -> Recipe:
     model = table.pop("model", None)
     if not isinstance(model, str) or not model:
         raise OptionError("model must be a hub id or a folder")
-    if model.startswith((".", "~")) or os.path.exists(folder / model):
+    places = (model, model.rpartition(":")[0] or model)  # A GGUF tag may follow a folder.
+    if model.startswith((".", "~")) or any(os.path.exists(folder / p) for p in places):
         model = _beside(folder, model)
     sampling = _sampling(table.pop("sampling", {}))
     if isinstance(table.get("cache_dir"), str) and table["cache_dir"]:

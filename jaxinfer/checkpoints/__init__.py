@@ -1,7 +1,16 @@
 """Finds and reads a model's files. The quirks of file formats end here. Imports no JAX."""
 
-from jaxinfer.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from jaxinfer.checkpoints.checkpoint import Checkpoint
+from jaxinfer.checkpoints.gguf_checkpoint import GgufCheckpoint
+from jaxinfer.checkpoints.opening import open_checkpoint
 from jaxinfer.checkpoints.shipped import configs_folder, shipped_config
 from jaxinfer.checkpoints.tensor_files import TensorInfo
 
-__all__ = ["Checkpoint", "TensorInfo", "configs_folder", "open_checkpoint", "shipped_config"]
+__all__ = [
+    "Checkpoint",
+    "GgufCheckpoint",
+    "TensorInfo",
+    "configs_folder",
+    "open_checkpoint",
+    "shipped_config",
+]

@@ -1,10 +1,10 @@
 """Turns a Hugging Face config.json into a ModelConfig, reading it as transformers does."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.checkpoints.settings import Refused, count, flag, positive
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import Llama3Scaling, ModelConfig
 
@@ -38,14 +38,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-class _Refused(Exception):
-    """A fault in the config. `parse_config` adds the file's name."""
-
-
 def parse_config(raw: Mapping[str, Any], path: Path) -> ModelConfig:
     try:
         return _parse(raw)
-    except _Refused as reason:
+    except Refused as reason:
         raise CheckpointError(f"{path}: {reason}") from None
 
 
@@ -53,39 +49,39 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
     family = _family(raw)
     values = {**_DEFAULTS[family], **raw}
     if values.get("quantization_config"):
-        raise _Refused(
+        raise Refused(
             "it has a quantization_config, and pre-quantised checkpoints are not supported; "
             "load the unquantised model with quant=q8_0 or q4_0"
         )
     if values["hidden_act"] not in ("silu", "swish"):
-        raise _Refused(f"hidden_act {values['hidden_act']!r} is not supported; only 'silu' is")
-    hidden_size, heads = _count(values, "hidden_size"), _count(values, "num_attention_heads")
+        raise Refused(f"hidden_act {values['hidden_act']!r} is not supported; only 'silu' is")
+    hidden_size, heads = count(values, "hidden_size"), count(values, "num_attention_heads")
     rope_theta, rope_scaling = _rope(values)
     config = ModelConfig(
         family=family,
-        vocab_size=_count(values, "vocab_size"),
+        vocab_size=count(values, "vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=_count(values, "intermediate_size"),
-        layers=_count(values, "num_hidden_layers"),
+        mlp_size=count(values, "intermediate_size"),
+        layers=count(values, "num_hidden_layers"),
         heads=heads,
-        kv_heads=_count(values, "num_key_value_heads", if_null=heads),
-        head_dim=_count(values, "head_dim", if_null=hidden_size // heads),
-        context=_count(values, "max_position_embeddings"),
-        norm_eps=_positive(values, "rms_norm_eps"),
+        kv_heads=count(values, "num_key_value_heads", if_null=heads),
+        head_dim=count(values, "head_dim", if_null=hidden_size // heads),
+        context=count(values, "max_position_embeddings"),
+        norm_eps=positive(values, "rms_norm_eps"),
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
-        tied_embeddings=_flag(values, "tie_word_embeddings"),
-        qkv_bias=family == "qwen2" or _flag(values, "attention_bias"),
-        output_bias=family != "qwen2" and _flag(values, "attention_bias"),
-        mlp_bias=family == "llama" and _flag(values, "mlp_bias"),
+        tied_embeddings=flag(values, "tie_word_embeddings"),
+        qkv_bias=family == "qwen2" or flag(values, "attention_bias"),
+        output_bias=family != "qwen2" and flag(values, "attention_bias"),
+        mlp_bias=family == "llama" and flag(values, "mlp_bias"),
         qk_norm=family == "qwen3",
     )
     if config.heads % config.kv_heads:
-        raise _Refused(
+        raise Refused(
             f"num_key_value_heads ({config.kv_heads}) must divide num_attention_heads ({heads})"
         )
     if config.head_dim % 2:
-        raise _Refused(f"head_dim must be even for rotary embeddings, not {config.head_dim}")
+        raise Refused(f"head_dim must be even for rotary embeddings, not {config.head_dim}")
     _refuse_sliding_window(values, config)
     return config
 
@@ -99,35 +95,35 @@ def _family(raw: Mapping[str, Any]) -> Any:
         return family
     named = f"architecture {classes[0]!r} with " if classes else ""
     supported = ", ".join(f"{name.capitalize()}ForCausalLM" for name in _DEFAULTS)
-    raise _Refused(f"{named}model_type {family!r} is not supported; these are: {supported}")
+    raise Refused(f"{named}model_type {family!r} is not supported; these are: {supported}")
 
 
 def _rope(values: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
     nested = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(v, dict) for v in nested.values()):
-        raise _Refused(f"rope settings must be one flat object for all layers, not {nested!r}")
+        raise Refused(f"rope settings must be one flat object for all layers, not {nested!r}")
     rope = {key: values.get(key) for key in ("rope_theta", "partial_rotary_factor")} | nested
     if rope["partial_rotary_factor"] not in (None, 1):
-        raise _Refused(f"partial_rotary_factor {rope['partial_rotary_factor']!r} is not supported")
+        raise Refused(f"partial_rotary_factor {rope['partial_rotary_factor']!r} is not supported")
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
-        raise _Refused(f"rope type {kind!r} is not supported; 'default' and 'llama3' are")
-    theta = _positive(rope, "rope_theta")
+        raise Refused(f"rope type {kind!r} is not supported; 'default' and 'llama3' are")
+    theta = positive(rope, "rope_theta")
     if kind == "default":
         return theta, None
     original = "original_max_position_embeddings"
     scaling = Llama3Scaling(
-        factor=_positive(rope, "factor"),
-        low_freq_factor=_positive(rope, "low_freq_factor"),
-        high_freq_factor=_positive(rope, "high_freq_factor"),
-        original_context=_count(
+        factor=positive(rope, "factor"),
+        low_freq_factor=positive(rope, "low_freq_factor"),
+        high_freq_factor=positive(rope, "high_freq_factor"),
+        original_context=count(
             values if original in values else rope,
             original,
-            if_null=_count(values, "max_position_embeddings"),
+            if_null=count(values, "max_position_embeddings"),
         ),
     )
     if scaling.high_freq_factor < scaling.low_freq_factor:
-        raise _Refused("high_freq_factor must not be less than low_freq_factor")
+        raise Refused("high_freq_factor must not be less than low_freq_factor")
     return theta, scaling
 
 
@@ -136,36 +132,13 @@ def _refuse_sliding_window(values: Mapping[str, Any], config: ModelConfig) -> No
     kinds = values.get("layer_types")
     if kinds is None:
         sliding = config.family == "llama" or (
-            _flag(values, "use_sliding_window")
-            and _count(values, "max_window_layers", least=0) < config.layers
+            flag(values, "use_sliding_window")
+            and count(values, "max_window_layers", least=0) < config.layers
         )
     else:
         for kind in kinds if isinstance(kinds, list) else [kinds]:
             if kind not in ("full_attention", "sliding_attention"):
-                raise _Refused(f"layer type {kind!r} is not supported")
+                raise Refused(f"layer type {kind!r} is not supported")
         sliding = "sliding_attention" in kinds
-    if sliding and _count(values, "sliding_window", if_null=config.context) < config.context:
-        raise _Refused(f"sliding_window {values['sliding_window']} is in use and is not supported")
-
-
-def _count(
-    values: Mapping[str, Any], key: str, *, if_null: int | None = None, least: int = 1
-) -> int:
-    value = if_null if values.get(key) is None else values[key]
-    if type(value) is not int or value < least:
-        raise _Refused(f"{key} must be an integer of at least {least}, not {value!r}")
-    return value
-
-
-def _positive(values: Mapping[str, Any], key: str) -> float:
-    value: Any = values.get(key)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise _Refused(f"{key} must be a positive number, not {value!r}")
-    return float(value)
-
-
-def _flag(values: Mapping[str, Any], key: str) -> bool:
-    value = values.get(key)
-    if value not in (None, True, False):
-        raise _Refused(f"{key} must be true or false, not {value!r}")
-    return bool(value)
+    if sliding and count(values, "sliding_window", if_null=config.context) < config.context:
+        raise Refused(f"sliding_window {values['sliding_window']} is in use and is not supported")

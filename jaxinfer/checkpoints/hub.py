@@ -1,12 +1,12 @@
 """Downloads from the Hugging Face hub. Its library settles tokens, caching and offline use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from jaxinfer.checkpoints.tensor_files import INDEX_FILE, SINGLE_FILE, read_index
@@ -32,32 +32,45 @@ class _NoBar(tqdm):
 
 
 def fetch_small_files(repo: str, revision: str | None) -> Path:
-    """Returns the snapshot's folder, which is named for its commit."""
+    return locate(repo, revision, [*_SMALL_FILES, INDEX_FILE])
+
+
+def locate(repo: str, revision: str | None, files: Iterable[str] = ()) -> Path:
+    """Returns the snapshot's folder, which is named for its commit, with any of `files` in it."""
     with _one_line_errors(repo, revision):
-        folder = Path(
-            snapshot_download(
-                repo,
-                revision=revision,
-                allow_patterns=[*_SMALL_FILES, INDEX_FILE],
-                tqdm_class=_NoBar,
-            )
+        return Path(
+            snapshot_download(repo, revision=revision, allow_patterns=[*files], tqdm_class=_NoBar)
         )
-    if not (folder / "config.json").exists():
-        raise CheckpointError(
-            f"{repo} has no config.json; only safetensors checkpoints are supported, not GGUF"
-        )
-    return folder
+
+
+def list_files(repo: str, folder: Path) -> tuple[list[str], str]:
+    """The files of the snapshot's commit, and what to call the place that has them.
+
+    As for a download, the cache stands in for a hub that cannot be reached.
+    """
+    try:
+        with _one_line_errors(repo, folder.name):
+            return HfApi().list_repo_files(repo, revision=folder.name), repo
+    except CheckpointError:
+        if not folder.is_dir():
+            raise
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+    why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the hub did not list its files"
+    return names, f"{repo} (as cached, since {why})"
 
 
 def fetch_weights(repo: str, folder: Path) -> None:
-    """Adds the weights of the same commit to a folder that `fetch_small_files` returned."""
+    index = folder / INDEX_FILE
+    fetch_files(repo, folder, set(read_index(index).values()) if index.exists() else {SINGLE_FILE})
+
+
+def fetch_files(repo: str, folder: Path, names: Iterable[str]) -> None:
+    """Adds files of the same commit to a snapshot's folder."""
 
     def fetch(name: str) -> None:
         with _one_line_errors(repo, folder.name, name):
             hf_hub_download(repo, name, revision=folder.name)
 
-    index = folder / INDEX_FILE
-    names = set(read_index(index).values()) if index.exists() else {SINGLE_FILE}
     missing = sorted(name for name in names if not (folder / name).exists())
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
@@ -83,7 +96,7 @@ def _explain(error: Exception, repo: str, revision: str | None, file: str | None
         return f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
     local = isinstance(error, errors.LocalEntryNotFoundError)
     if isinstance(error, errors.EntryNotFoundError) and not local:
-        return f"{repo} has no {file}; only safetensors weights are supported, not .bin or GGUF"
+        return f"{repo} has no {file}; .bin weights are not supported, and GGUF needs a :TAG"
     if local and constants.HF_HUB_OFFLINE:
         reason = "it is not in the hub cache, and HF_HUB_OFFLINE is set"
     else:

@@ -66,12 +66,17 @@ class StoredTensor(TensorInfo):
         return True
 
     def _read_elements(self, start: int, count: int) -> np.ndarray:
-        raw = np.empty(count * self.dtype.itemsize, np.uint8)
-        with open_file(self.path) as file:  # Opened for each read, so threads share no position.
-            file.seek(self.offset + start * self.dtype.itemsize)
-            if file.readinto(raw.data) != raw.size:
-                raise CheckpointError(f"{self.path} was truncated while it was being loaded")
-        return raw.view(self.dtype)
+        size = self.dtype.itemsize
+        return read_bytes(self.path, self.offset + start * size, count * size).view(self.dtype)
+
+
+def read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
+    raw = np.empty(count, np.uint8)
+    with open_file(path) as file:  # Opened for each read, so threads share no position.
+        file.seek(offset)
+        if file.readinto(raw.data) != count:
+            raise CheckpointError(f"{path} was truncated while it was being loaded")
+    return raw
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -110,8 +115,7 @@ def _stays_inside(name: str) -> bool:
 def _why_no_weights(folder: Path) -> str:
     for pattern, reason in [
         ("*.safetensors", f"is neither named {SINGLE_FILE} nor listed by a {INDEX_FILE}"),
-        ("*.gguf", "is a GGUF file; only safetensors weights are supported"),
-        ("*.bin", "is a PyTorch pickle; only safetensors weights are supported"),
+        ("*.bin", "is a PyTorch pickle; only safetensors and GGUF weights are supported"),
     ]:
         if found := sorted(folder.glob(pattern)):
             return f"{found[0]} {reason}"
@@ -124,7 +128,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         prefix = file.read(8)
         length = int.from_bytes(prefix, "little")
         if prefix.startswith(b"GGUF"):
-            raise CheckpointError(f"{path} is a GGUF file; only safetensors weights are supported")
+            raise CheckpointError(f"{path} is a GGUF file; give it a name that ends in .gguf")
         if length > _MAX_HEADER_BYTES:
             raise CheckpointError(f"{path} is not safetensors: it claims a {length:,}-byte header")
         if 8 + length > size:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jaxinfer.checkpoints import Checkpoint, open_checkpoint, shipped_config
+from jaxinfer.checkpoints import Checkpoint, GgufCheckpoint, open_checkpoint, shipped_config
 from jaxinfer.checks import show
 from jaxinfer.errors import CheckpointError, OptionError, RequestError
 from jaxinfer.models.config import ModelConfig
@@ -16,6 +16,7 @@ from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.recipes import find_recipe, shipped_recipes
 from jaxinfer.service.defaults import checkpoint_defaults
 from jaxinfer.service.requests import check_settings
+from jaxinfer.text.gguf_tokenizer import tokenizer_from_gguf
 from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class ModelPlan:
 def plan_model(
     model: str | os.PathLike[str], options: Mapping[str, object], *, random_weights: bool = False
 ) -> ModelPlan:
-    """Plans a hub id, folder or recipe. `options` holds only those that the user set."""
+    """Plans a hub id, path or recipe. `options` holds only those that the user set."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if not isinstance(name, str):
         raise OptionError(f"model must be a hub id, a folder or a recipe, not {show(model)}")
@@ -72,9 +73,8 @@ def plan_model(
     if config is None:
         checkpoint = _open_config(name, chosen.revision)
         config, eos_ids = checkpoint.config, checkpoint.eos_token_ids
-        tokenizer, defaults = load_tokenizer(checkpoint.folder), _defaults_of(checkpoint)
-        if os.path.isdir(os.path.expanduser(name)):
-            source = os.path.abspath(checkpoint.folder)
+        tokenizer, defaults = _tokenizer_of(checkpoint), _defaults_of(checkpoint)
+        source = checkpoint.source
     elif chosen.revision is not None:
         raise OptionError(f"revision does not apply to {name}, whose shape ships with jaxinfer")
     plan = _plan(config, chosen, tokenizer)
@@ -98,7 +98,17 @@ def fetch_weights(planned: ModelPlan) -> tuple[ModelPlan, Checkpoint | None]:
         # so `plan_model` sees the same.
         plan = _plan(checkpoint.config, planned.options, planned.tokenizer)
         planned = replace(planned, plan=plan, config=checkpoint.config)
+    if isinstance(checkpoint, GgufCheckpoint) and planned.options.quant is None:
+        checkpoint = checkpoint.expanding_to(planned.options.dtype)
     return planned, checkpoint
+
+
+def start_up_lines(planned: ModelPlan, checkpoint: Checkpoint | None) -> list[str]:
+    lines: list[str | None] = [planned.plan.summary()]
+    if isinstance(checkpoint, GgufCheckpoint):
+        weight_bytes = planned.plan.info()["weight_bytes"]
+        lines.append(checkpoint.expansion_notice(weight_bytes, planned.options.quant))
+    return [f"{planned.name}: {line}" for line in lines if line]
 
 
 def load(planned: ModelPlan, checkpoint: Checkpoint | None, progress: bool) -> "DeviceRunner":
@@ -124,11 +134,19 @@ def _open_config(name: str, revision: str | None) -> Checkpoint:
         raise CheckpointError(f"{error}; the recipes are {', '.join(shipped_recipes())}") from None
 
 
+def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return tokenizer_from_gguf(checkpoint.metadata, str(checkpoint.path))
+    return load_tokenizer(checkpoint.folder)
+
+
 def _defaults_of(checkpoint: Checkpoint) -> SamplingParams:
     try:
         return checkpoint_defaults(checkpoint.generation_defaults)
     except RequestError as error:
-        raise CheckpointError(f"{checkpoint.folder / 'generation_config.json'}: {error}") from None
+        gguf = isinstance(checkpoint, GgufCheckpoint) and checkpoint.path
+        file = gguf or checkpoint.folder / "generation_config.json"
+        raise CheckpointError(f"{file}: {error}") from None
 
 
 @contextmanager

@@ -82,13 +82,13 @@ class Service:
         random_weights: bool = False,
         progress: bool = True,
     ) -> "Service":
-        """Loads a hub id, folder or recipe. `options` holds only those that the user set."""
+        """Loads a hub id, path or recipe. `options` holds only those that the user set."""
         planned = planning.plan_model(model, options, random_weights=random_weights)
         planned, checkpoint = planning.fetch_weights(planned)
-        summary = f"{planned.name}: {planned.plan.summary()}"
-        logger.info("%s", summary)
-        if progress:
-            print(summary, file=sys.stderr, flush=True)
+        for line in planning.start_up_lines(planned, checkpoint):
+            logger.info("%s", line)
+            if progress:
+                print(line, file=sys.stderr, flush=True)
         return cls(
             planning.load(planned, checkpoint, progress),
             planned.tokenizer,

@@ -146,7 +146,7 @@ def test_a_bad_index_is_refused(sharded, weight_map):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("pytorch_model.bin", "pickle"), ("q4.gguf", "GGUF"), ("part.safetensors", INDEX)],
+    [("pytorch_model.bin", "pickle"), ("part.safetensors", INDEX)],
 )
 def test_other_weight_files_are_refused_unless_weights_are_not_wanted(single, name, reason):
     (single / "model.safetensors").rename(single / name)
@@ -161,11 +161,13 @@ def test_other_weight_files_are_refused_unless_weights_are_not_wanted(single, na
         ("", "no model"),
         ("./models/absent", "no folder"),
         ("a/b/c", "no folder"),
-        ("models/absent.gguf", "no folder"),
+        ("models/absent.gguf", "no file"),
         ("absent", "owner/name"),
         ("single/config.json", "is a file"),
-        ("q4.gguf", "GGUF"),
-        (".", "GGUF"),
+        ("q4.gguf", "truncated"),
+        (".", "q4.gguf is truncated"),
+        ("q4.gguf:Q4_0", "is a file"),
+        ("single:Q4_0", "no GGUF model"),
     ],
 )
 def test_a_wrong_path_is_not_sent_to_the_hub(single, monkeypatch, model, reason):

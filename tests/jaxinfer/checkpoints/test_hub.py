@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.errors import CheckpointError
 from tests.support.checkpoints import write_tiny
+from tests.support.gguf_files import write_gguf
 
 REPO, COMMIT = "owner/tiny", "c0ffee".ljust(40, "0")
 
@@ -33,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
                 sizes = {name: len(data) for name, data in files.items()}
                 tree = [{"type": "file", "path": n, "size": sizes[n], "oid": "0"} for n in files]
                 self.reply(200, tree)
-            case [_, _, "resolve", _, name] if name in files:
+            case [_, _, "resolve", _, *path] if (name := "/".join(path)) in files:
                 self.server.fetched.add(name)
                 self.reply(200, files[name])
             case _:
@@ -116,6 +117,49 @@ def test_hub_faults_are_one_line(hub, model, revision, without, message):
     hub.files = {name: data for name, data in hub.files.items() if not name.endswith(without)}
     with pytest.raises(CheckpointError, match=rf"\A{model} .*{message}.*\Z"):
         open_checkpoint(model, revision)
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    root = tmp_path / "gguf"
+    write_gguf(root / "Q4_K_M" / "tiny-Q4_K_M.gguf", parts=2)
+    write_gguf(root / "tiny.Q8_0.gguf", "qwen3")
+    hub.files = {str(f.relative_to(root)): f.read_bytes() for f in root.rglob("*.gguf")}
+    hub.files |= {"mmproj-Q8_0.gguf": b"", "tiny-Q4_K_S.gguf": b"", "README.md": b""}
+    return hub
+
+
+def test_a_tag_fetches_only_its_parts_and_they_then_serve_offline(gguf_hub, monkeypatch):
+    online = open_checkpoint(f"{REPO}:q4_k_m", "v1")
+    assert gguf_hub.fetched == {f"Q4_K_M/tiny-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)}
+    assert online.source == f"{REPO}:q4_k_m"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(online.source, "v1") == online
+    with pytest.raises(CheckpointError, match=r"HF_HUB_OFFLINE.* no GGUF tagged 'Q8_0'"):
+        open_checkpoint(f"{REPO}:Q8_0", "v1")
+
+
+def test_a_repository_with_one_gguf_model_needs_no_tag(gguf_hub):
+    gguf_hub.files = {name: data for name, data in gguf_hub.files.items() if "Q8_0" in name}
+    assert open_checkpoint(REPO).config.family == "qwen3"
+    assert gguf_hub.fetched == {"tiny.Q8_0.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        (REPO, None, "has 3 GGUF models; .*Q4_K_M-00001.*Q4_K_S.*Q8_0.gguf"),
+        (f"{REPO}:Q4_K", None, "no GGUF tagged 'Q4_K'; it has .*Q4_K_M.*Q4_K_S.*Q8_0.gguf"),
+        (f"{REPO}:Q4_K_M", None, "lacks .*00002-of-00002.gguf.*"),
+        (f"{REPO}:Q8_0", "v2", "no revision 'v2'"),
+        ("owner/gated:Q8_0", None, "gated.*"),
+    ],
+)
+def test_a_wrong_tag_is_refused_before_any_download(gguf_hub, model, revision, message):
+    del gguf_hub.files["Q4_K_M/tiny-Q4_K_M-00002-of-00002.gguf"]
+    with pytest.raises(CheckpointError, match=rf"\A.*{message}\Z"):
+        open_checkpoint(model, revision)
+    assert not gguf_hub.fetched
 
 
 @pytest.mark.hub

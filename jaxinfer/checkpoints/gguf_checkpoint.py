@@ -1,0 +1,119 @@
+"""A GGUF model, presented with Hugging Face's tensor names and row order."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxinfer.checkpoints import gguf_config
+from jaxinfer.checkpoints.checkpoint import Checkpoint
+from jaxinfer.checkpoints.gguf_header import read_parts
+from jaxinfer.checkpoints.gguf_tensors import GgufTensor
+from jaxinfer.checkpoints.settings import Refused
+from jaxinfer.errors import CheckpointError
+from jaxinfer.models.config import ModelConfig
+
+_TOP_LEVEL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+@dataclass(frozen=True)
+class GgufCheckpoint(Checkpoint):
+    tensors: Mapping[str, GgufTensor] = field(repr=False)
+    path: Path  # Of the first part.
+    metadata: Mapping[str, Any] = field(repr=False)
+
+    _SHAPE_SOURCE: ClassVar[str] = "its metadata"
+
+    def expanding_to(self, dtype: str) -> "GgufCheckpoint":
+        """Makes `read` round quantised matrices to `dtype`, so the host holds no wider copy."""
+        tensors = {
+            name: replace(t, dtype=np.dtype(dtype)) if t.quantised and len(t.shape) > 1 else t
+            for name, t in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+    def expansion_notice(self, weight_bytes: int, quant: str | None) -> str | None:
+        """What start-up says about quantised tensors, given the weights' size on the device."""
+        values = Counter[str]()
+        for tensor in self.tensors.values():
+            if tensor.quantised:
+                values[tensor.ggml_type.name] += math.prod(tensor.shape)
+        if not values:
+            return None
+        kinds = ", ".join(kind for kind, _ in values.most_common())
+        again = f" and quantised a second time, to {quant}, which adds error" if quant else ""
+        stored = sum(tensor.nbytes for tensor in self.tensors.values())
+        return (
+            f"{kinds} tensors are expanded as they load{again}: the weights take "
+            f"{weight_bytes:,} bytes on the device, against {stored:,} in the file"
+        )
+
+    def _stored_name(self, name: str) -> str:
+        theirs = {ours: theirs for theirs, ours in _names(self.config).items()}
+        return theirs.get(name, name)
+
+
+def open_gguf(name: str, source: str, path: Path) -> GgufCheckpoint:
+    """`path` is the only file or the first part."""
+    header = read_parts(path)
+    try:
+        config = gguf_config.parse_config(header)
+        eos_ids = gguf_config.end_tokens(header.metadata)
+    except Refused as reason:
+        raise CheckpointError(f"{path}: {reason}") from None
+    names = _names(config)
+    # A name that has no translation is kept, so that it can be refused as unexplained.
+    tensors = {
+        names.get(stored, stored): _in_our_order(tensor, config)
+        for stored, tensor in header.tensors.items()
+        if stored != gguf_config.ROPE_DIVISORS
+    }
+    defaults = gguf_config.sampling_defaults(header.metadata)
+    return GgufCheckpoint(
+        name, source, path.parent, config, defaults, eos_ids, tensors, path, header.metadata
+    )
+
+
+def _names(config: ModelConfig) -> dict[str, str]:
+    """From GGUF's names to Hugging Face's."""
+    modules = _TOP_LEVEL | {
+        f"blk.{layer}.{theirs}": f"model.layers.{layer}.{ours}"
+        for layer in range(config.layers)
+        for theirs, ours in _IN_LAYER.items()
+    }
+    return {
+        theirs + suffix: ours + suffix
+        for theirs, ours in modules.items()
+        for suffix in (".weight", ".bias")
+    }
+
+
+def _in_our_order(tensor: GgufTensor, config: ModelConfig) -> GgufTensor:
+    """llama.cpp's Llama rotates adjacent pairs, so its converter interleaves q and k heads."""
+    module, _, suffix = tensor.name.rpartition(".")
+    rotated = module.endswith((".attn_q", ".attn_k")) and suffix in ("weight", "bias")
+    if config.family != "llama" or not rotated:
+        return tensor
+    if tensor.shape[0] % config.head_dim or (tensor.quantised and len(tensor.shape) == 1):
+        raise CheckpointError(
+            f"{tensor.path}: {tensor.name!r}, {tensor.ggml_type.name} of shape "
+            f"{list(tensor.shape)}, does not divide into heads of {config.head_dim} rows"
+        )
+    return replace(tensor, interleaved_rows=config.head_dim)

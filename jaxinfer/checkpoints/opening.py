@@ -1,0 +1,81 @@
+"""From a model's name to its checkpoint: on disk or on the hub, safetensors or GGUF."""
+
+import os
+import re
+from pathlib import Path
+
+from jaxinfer.checkpoints.checkpoint import Checkpoint, open_safetensors
+from jaxinfer.checkpoints.gguf_checkpoint import open_gguf
+from jaxinfer.checkpoints.gguf_names import choose, is_gguf, models_among, part_names
+from jaxinfer.checkpoints.tensor_files import INDEX_FILE, SINGLE_FILE
+from jaxinfer.errors import CheckpointError, OptionError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
+
+
+def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+    """Opens a folder, a GGUF file or a hub id, and checks every tensor header.
+
+    With `weights=False`, no safetensors file is downloaded or required, and `tensors` is empty.
+    A GGUF file holds its own config, so it is always needed.
+    """
+    if not model:
+        raise CheckpointError("no model was named; give a folder, a GGUF file or a hub id")
+    place, tag = model, None
+    if not os.path.lexists(os.path.expanduser(model)) and ":" in model:
+        place, _, tag = model.rpartition(":")
+    path = Path(os.path.expanduser(place))
+    if place and os.path.exists(path):
+        if revision is not None:
+            kind = "folder" if path.is_dir() else "file"
+            raise OptionError(f"revision applies to a hub id, but {place} is a {kind}")
+        return _open_local(model, path.absolute(), tag, weights)
+    if _HUB_ID.fullmatch(place) and not place.lower().endswith(_FILE_SUFFIXES):
+        return _open_hub(model, place, tag, revision, weights)
+    if is_gguf(place):
+        raise CheckpointError(f"there is no file {place!r}")
+    hint = "" if "/" in model else ", and a hub id has the form owner/name"
+    raise CheckpointError(f"there is no folder {model!r}{hint}")
+
+
+def _open_local(model: str, path: Path, tag: str | None, weights: bool) -> Checkpoint:
+    if path.is_dir():
+        if tag is None and not _holds_gguf(path):
+            return open_safetensors(model, os.path.abspath(path), path, weights)
+        # Publishers give each split model a folder of its own.
+        files = [*path.glob("*"), *(() if tag is None else path.glob("*/*"))]
+        path /= choose((file.relative_to(path).as_posix() for file in files), tag, str(path))
+    elif not is_gguf(path.name):
+        raise CheckpointError(f"{model} is a file; name a .gguf file or a model's folder")
+    elif tag is not None:
+        raise CheckpointError(f"tag {tag!r} applies to a folder or a hub id, but {path} is a file")
+    # Links are not followed: in the hub's cache, only they bear the parts' names.
+    path = path.with_name(part_names(path.name)[0])
+    return open_gguf(model, os.path.abspath(path), path)
+
+
+def _holds_gguf(folder: Path) -> bool:
+    """Safetensors win, but a config.json alone does not: many lie beside GGUF files."""
+    weights = any(os.path.lexists(folder / name) for name in (SINGLE_FILE, INDEX_FILE))
+    if weights and os.path.lexists(folder / "config.json"):
+        return False
+    return bool(models_among(file.name for file in folder.glob("*")))
+
+
+def _open_hub(
+    model: str, repo: str, tag: str | None, revision: str | None, weights: bool
+) -> Checkpoint:
+    from jaxinfer.checkpoints import hub  # Slow to import, and a folder does not need it.
+
+    folder = hub.fetch_small_files(repo, revision) if tag is None else hub.locate(repo, revision)
+    if tag is None and (folder / "config.json").exists():
+        return open_safetensors(model, model, folder, weights, hub.fetch_weights)
+    names, where = hub.list_files(repo, folder)
+    if tag is None and not models_among(names):
+        raise CheckpointError(f"{where} has no config.json and no GGUF model")
+    parts = part_names(choose(names, tag, where))
+    if absent := [name for name in parts if name not in names]:
+        raise CheckpointError(f"{where} lacks {absent[0]}, a part of a split model")
+    hub.fetch_files(repo, folder, parts)
+    return open_gguf(model, model, folder / parts[0])

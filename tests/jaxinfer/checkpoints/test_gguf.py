@@ -1,0 +1,239 @@
+import os
+import re
+import struct
+import time
+import tracemalloc
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxinfer.checkpoints import open_checkpoint
+from jaxinfer.checkpoints.gguf_names import choose
+from jaxinfer.errors import CheckpointError, OptionError
+from jaxinfer.models.config import Llama3Scaling
+from tests.support.gguf_files import HEADS, HIDDEN, KV_HEADS, MIXED, write_gguf
+
+EMBEDDING = b"token_embd.weight"
+ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+
+
+def refused(path, reason):
+    return pytest.raises(CheckpointError, match=rf"\A{re.escape(str(path))}.*{reason}.*\Z")
+
+
+def tiny(tmp_path, *args, **kwargs):
+    return open_checkpoint(str(write_gguf(tmp_path / "tiny.gguf", *args, **kwargs)))
+
+
+def interleave(rows, heads):
+    """What llama.cpp's converter does to q and k."""
+    return rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+@pytest.mark.parametrize("kind", [*MIXED, "F32", "Q4_1", "Q5_1"])
+def test_blocks_and_values_equal_the_gguf_readers(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("jaxinfer.checkpoints.gguf_tensors._CHUNK_VALUES", 200 * HIDDEN)
+    checkpoint = tiny(tmp_path, types=[kind], biases=ATTENTION)
+    config = checkpoint.config
+    assert (config.qkv_bias, config.output_bias, config.mlp_bias) == (True, True, False)
+    theirs = {tensor.name: tensor for tensor in gguf.GGUFReader(checkpoint.path).tensors}
+    assert len(checkpoint.tensors) == len(theirs)
+    for name, tensor in checkpoint.tensors.items():
+        stored, values = theirs[tensor.name], checkpoint.read(name).astype(np.float32)
+        assert (tensor.ggml_type, tensor.nbytes) == (stored.tensor_type, stored.n_bytes)
+        assert np.array_equal(gguf.dequantize(tensor.read_blocks(), tensor.ggml_type), values)
+        if heads := {"q_proj": HEADS, "k_proj": KV_HEADS}.get(name.split(".")[-2]):
+            values = interleave(values, heads)
+        assert np.array_equal(values, gguf.dequantize(stored.data, stored.tensor_type))
+
+
+def test_expanding_needs_little_memory_beside_its_result(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.gguf_files.VOCAB", 40_000)
+    wide, name = tiny(tmp_path, tied=True), "model.embed_tokens.weight"
+    tracemalloc.start()
+    values = wide.expanding_to("bfloat16").read(name)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < values.nbytes + (8 << 20)
+    assert np.array_equal(values, wide.read(name).astype(ml_dtypes.bfloat16))
+
+
+def test_metadata_is_plain_and_a_real_vocabulary_is_read_quickly(tmp_path):
+    words = [f"é{number}" for number in range(150_000)]
+    metadata = {"words": words, "kinds": [1, -2], "on": True, "eps": 1e-5}
+    path = write_gguf(tmp_path / "tiny.gguf", metadata=metadata)
+    start = time.process_time()
+    got = open_checkpoint(str(path)).metadata
+    assert time.process_time() - start < 1
+    assert {key: got[key] for key in metadata} == metadata and got["on"] is True
+
+
+def test_end_tokens_and_sampling_defaults(tmp_path, caplog):
+    ends = {f"tokenizer.ggml.{k}_token_id": i for i, k in enumerate(["eos", "eot", "eom", "bos"])}
+    sampling = {"temp": 0.6, "top_k": 20, "penalty_repeat": 1.1, "mirostat": 2}
+    metadata = ends | {f"general.sampling.{key}": value for key, value in sampling.items()}
+    checkpoint = tiny(tmp_path, metadata=metadata)
+    assert checkpoint.eos_token_ids == {0, 1, 2}
+    want = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
+    assert checkpoint.generation_defaults == want
+    assert "general.sampling.mirostat" in caplog.text
+
+
+def divisors(scaling):
+    """rope_freqs, from transformers' frequencies."""
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = {"rope_type": "llama3", "rope_theta": 5000.0, **vars(scaling)}
+    rope["original_max_position_embeddings"] = rope.pop("original_context")
+    config = LlamaConfig(head_dim=64, rope_parameters=rope, max_position_embeddings=1 << 17)
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
+    return (5000.0 ** -(np.arange(32) / 32) / scaled.numpy()).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(8, 1, 4, 8192), (32, 1, 4, 512), (5, 2, 3, 1000), (4, 1, 1.3, 700), (4, 1, 1.01, 99)],
+)
+def test_llama3_scaling_is_recovered_from_its_divisors(tmp_path, settings):
+    stored = divisors(Llama3Scaling(*map(float, settings[:3]), settings[3]))
+    checkpoint = tiny(tmp_path, tensors={"rope_freqs.weight": stored})
+    scaling = checkpoint.config.rope_scaling
+    np.testing.assert_allclose(divisors(scaling), stored, rtol=2e-5)
+    assert "rope_freqs.weight" not in checkpoint.tensors
+    if settings[1:3] == (1, 4):
+        assert list(vars(scaling).values()) == pytest.approx(settings)
+
+
+@pytest.mark.parametrize("stored", [np.linspace(1, 8, 32), np.full(32, np.nan), np.ones(16)])
+def test_other_rope_divisors_are_refused(tmp_path, stored):
+    with refused(tmp_path, "rope_freqs.weight"):
+        tiny(tmp_path, tensors={"rope_freqs.weight": stored.astype(np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("general.type", "adapter"),
+        ("general.alignment", 24),
+        ("tokenizer.ggml.eos_token_id", "2"),
+        (".expert_count", 8),
+        (".rope.scaling.type", "yarn"),
+        (".rope.scaling.factor", 2.0),
+        (".rope.dimension_count", 32),
+        (".attention.value_length", 32),
+        (".attention.sliding_window", 128),
+        (".attention.head_count_kv", [2, 1]),
+        (".block_count", 2**30),
+        (".context_length", None),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, key, value):
+    with refused(tmp_path, key):
+        tiny(tmp_path, metadata={key: value})
+
+
+def test_another_architecture_is_refused(tmp_path):
+    with refused(tmp_path, "architecture 'mamba'"):
+        tiny(tmp_path, "mamba")
+
+
+def patch(after, skip, code, value):
+    def damage(data):
+        at = data.index(after) + len(after) + skip
+        return data[:at] + struct.pack(code, value) + data[at + struct.calcsize(code) :]
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda data: b"", "is truncated"),
+        (lambda data: data[: data.index(EMBEDDING) + 20], "is truncated.*token_embd"),
+        (lambda data: data[:-100], "is truncated.*'output.weight'"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (lambda data: b"<html>" + data, "not a GGUF file"),
+        (lambda data: data.replace(b"blk.1.attn_k", b"blk.0.attn_k"), "blk.0.attn_k.* twice"),
+        (patch(b"GGUF", 0, "<I", 1), "version 1"),
+        (patch(b"GGUF", 0, ">I", 3), "big-endian"),
+        (patch(b"GGUF", 4, "<Q", 2**60), "claims .* tensors"),
+        (patch(b"GGUF", 12, "<Q", 2**60), "claims .* keys"),
+        (patch(b"GGUF", 20, "<Q", 2**60), "claims .* name"),
+        (patch(b"general.name", 0, "<I", 77), "general.name.* type 77"),
+        (patch(b"general.name", 4, "<Q", 2**60), "general.name.* claims"),
+        (patch(b"some.list", 8, "<Q", 2**40), "some.list.* claims"),
+        (patch(EMBEDDING, 0, "<I", 2**31), "token_embd.* dimensions"),
+        (patch(EMBEDDING, 4, "<Q", 100), "token_embd.* no Q4_K"),
+        (patch(EMBEDDING, 12, "<Q", 2**63), "token_embd.* has shape"),
+        (patch(EMBEDDING, 12, "<Q", 400), "output_norm.* overlaps"),
+        (patch(EMBEDDING, 20, "<I", 999), "token_embd.* unknown ggml type 999"),
+        (patch(EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.I8), "token_embd.* type I8"),
+        (patch(EMBEDDING, 24, "<Q", 2**60), "is truncated.*token_embd"),
+    ],
+)
+def test_a_bad_file_is_refused_at_open(tmp_path, damage, reason):
+    path = write_gguf(tmp_path / "tiny.gguf", metadata={"some.list": ["a"]})
+    path.write_bytes(damage(path.read_bytes()))
+    with refused(path, reason):
+        open_checkpoint(str(path))
+
+
+def test_a_file_cut_after_opening_is_not_read_as_garbage(tmp_path):
+    checkpoint = tiny(tmp_path)
+    os.truncate(checkpoint.path, checkpoint.tensors["lm_head.weight"].offset + 4)
+    with refused(checkpoint.path, "truncated"):
+        checkpoint.read("lm_head.weight")
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "reason"),
+    [
+        ("blk.1.ffn_up.weight", None, "lacks tensor"),
+        ("blk.1.ffn_norm.weight", np.ones(3, np.float32), "has shape"),
+        ("blk.1.ffn_up.scale", np.ones(1, np.float32), "does not explain"),
+    ],
+)
+def test_a_wrong_tensor_is_named_as_the_file_spells_it(tmp_path, name, array, reason):
+    expected = {name: tensor.shape for name, tensor in tiny(tmp_path).tensors.items()}
+    with refused(tmp_path, f"(?=.*'{name}').*{reason}"):
+        tiny(tmp_path, tensors={name: array}).check_tensors(expected)
+
+
+def test_any_part_or_the_folder_opens_a_split_model(tmp_path):
+    whole, folder = tiny(tmp_path), tmp_path / "split"
+    first = write_gguf(folder / "tiny-Q4_K_M.gguf", parts=3)
+    parts = sorted(folder.iterdir())
+    for beside in ("mmproj-Q4_K_M.gguf", "config.json"):
+        (folder / beside).touch()
+    for model in (*parts, folder, f"{tmp_path}:Q4_K_M"):
+        split = open_checkpoint(str(model))
+        assert (split.source, split.config) == (str(first), whole.config)
+        assert all(np.array_equal(split.read(name), whole.read(name)) for name in whole.tensors)
+    with pytest.raises(OptionError, match="revision"):
+        open_checkpoint(str(first), "main")
+
+    parts[1].unlink()
+    with refused(parts[1], "is missing"):
+        open_checkpoint(str(parts[2]))
+    parts[2].rename(parts[1])
+    parts[2].write_bytes(parts[1].read_bytes())
+    with refused(parts[1], "split.no 2"):
+        open_checkpoint(str(first))
+    with refused(folder / "alone.gguf", "split.count 3"):
+        open_checkpoint(str(first.rename(folder / "alone.gguf")))
+
+
+def test_a_tag_is_a_whole_word_or_a_whole_name():
+    names = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_0.gguf", "m-UD-Q4_0.gguf", "m-Q4_0_4_4.gguf"]
+    names += ["mmproj-F16.gguf", "m.mmproj-Q8_0.gguf", "imatrix.gguf"]
+    assert choose(names, "f16", "here") == "m-F16.gguf"
+    assert choose(names, "UD-Q4_0", "here") == "m-UD-Q4_0.gguf"
+    assert choose(names, "m-Q4_0.gguf", "here") == "m-Q4_0.gguf"
+    with pytest.raises(CheckpointError, match=r"2 GGUF .*: m-Q4_0.gguf, m-UD-Q4_0.gguf\Z"):
+        choose(names, "Q4_0", "here")
+    for tag in ("Q8_0", "mmproj-F16.gguf", "imatrix", ""):
+        with refused("here", "no GGUF tagged"):
+            choose(names, tag, "here")
