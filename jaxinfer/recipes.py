@@ -63,7 +63,7 @@ def _parse(table: dict[str, Any], folder: Path) -> Recipe:
         raise OptionError(f"version {show(version)} is not supported; this build reads {VERSION}")
     model = table.pop("model", None)
     if not isinstance(model, str) or not model:
-        raise OptionError("model must be a hub id or a folder")
+        raise OptionError("model must be a hub id, a folder or a GGUF file")
     places = (model, model.rpartition(":")[0] or model)  # A GGUF tag may follow a folder.
     if model.startswith((".", "~")) or any(os.path.exists(folder / p) for p in places):
         model = _beside(folder, model)
