@@ -1,5 +1,6 @@
 """From a model's config and the options: the shapes to compile and the memory they take."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -51,8 +52,11 @@ class Plan:
         context = f"context {limits.context:,}"
         if limits.context < weights.config.context:
             context += f" of the model's {weights.config.context:,}"
+        held = f"{weights.format} weights"
+        if weights.expand_to:
+            held += f" expanded to {weights.expand_to} for speed,"
         return (
-            f"{self.device.handle.device_kind}, {self.path}; {weights.format} weights "
+            f"{self.device.handle.device_kind}, {self.path}; {held} "
             f"{_size(tree_bytes(weights.leaves))}; KV pool {limits.pages * PAGE_SIZE:,} tokens "
             f"{_size(limits.pages * limits.page_bytes)}; {limits.slots} streams; {context}"
             f"{self.device.caveat and f'; {self.device.caveat}'}"
@@ -95,6 +99,12 @@ def plan_runtime(config: ModelConfig, options: Options, vocab_size: int | None) 
         min(vocab_size or config.vocab_size, config.vocab_size),
     )
     pages, page_bytes = _size_pool(weights, setup, options, device, defaults)
+    if options.quant and device.is_cpu:
+        # A CPU would expand a packed weight at every step. Do it once, if that costs no page.
+        expanded = dataclasses.replace(weights, expand_to=options.dtype)
+        with contextlib.suppress(OptionError):
+            if _size_pool(expanded, setup, options, device, defaults)[0] == pages:
+                weights = expanded
     if pages < setup.control.pages_per_slot:
         context = pages * PAGE_SIZE
         control = dataclasses.replace(setup.control, pages_per_slot=pages)

@@ -20,7 +20,7 @@ from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.runtime import steps
 from jaxinfer.runtime.mesh import placed
 from jaxinfer.runtime.state import PATCH_SIZE, RECORD_SIZE, State
-from jaxinfer.runtime.weights import WeightLayout, join_and_pack
+from jaxinfer.runtime.weights import WeightLayout
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
@@ -137,10 +137,11 @@ class Programs:
     def _packs(self) -> dict[str, Program]:
         weights = self.weights
         programs: dict[str, Program] = {}
-        static = (weights.format, weights.backend)  # So every batch size and context shares them.
+        # Only this, so that every batch size and context shares them.
+        static = (weights.format, weights.backend, weights.expand_to)
 
         def run(*parts: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(join_and_pack(weights.format, weights.backend, *parts))
+            return jax.tree.leaves(weights.pack(*parts))
 
         for spec, packed in zip(weights.specs, weights.types, strict=True):
             for source in SOURCE_DTYPES if spec.is_matrix else ():

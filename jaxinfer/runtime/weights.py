@@ -16,10 +16,6 @@ from jaxinfer.runtime.mesh import placed
 from pallas_kernels import Backend, Weight, leading_axes, pack
 
 
-def join_and_pack(format: str, backend: Backend, *parts: jax.Array) -> Weight:
-    return pack(jnp.concatenate(parts), format, backend)
-
-
 @dataclass(frozen=True)
 class WeightLayout:
     """Programs take the weights as flat leaves, in the order of `specs`."""
@@ -28,6 +24,14 @@ class WeightLayout:
     format: str
     backend: Backend
     mesh: Mesh
+    expand_to: str | None = None  # A dtype that holds the weights once `format` has rounded them.
+
+    def pack(self, *parts: jax.Array) -> Weight:
+        """One matrix's tensors, joined and in the form that the device keeps."""
+        weight = pack(jnp.concatenate(parts), self.format, self.backend)
+        if self.expand_to is None:
+            return weight
+        return pack(weight.dequantize(self.expand_to), self.expand_to, self.backend)
 
     @functools.cached_property
     def specs(self) -> tuple[WeightSpec, ...]:
@@ -55,7 +59,7 @@ class WeightLayout:
         if not spec.is_matrix:
             vector = jax.ShapeDtypeStruct((sum(part.size for part in parts),), jnp.float32)
             return placed(vector, self.mesh, spec.axes)
-        weight = jax.eval_shape(functools.partial(join_and_pack, self.format, self.backend), *parts)
+        weight = jax.eval_shape(self.pack, *parts)
         axes = leading_axes(weight, *spec.axes)
         return jax.tree.map(lambda leaf: placed(leaf, self.mesh, axes), weight)
 

@@ -14,6 +14,7 @@ from jaxinfer.options import Options
 from jaxinfer.runtime import plan_runtime
 from jaxinfer.runtime.plan import scratch_bytes
 from jaxinfer.runtime.profiling import idle_share
+from jaxinfer.runtime.weights import tree_bytes
 
 TINY = ModelConfig("qwen3", 384, 128, 256, 2, 4, 2, 64, 1024, 1e-6, 1e4, qk_norm=True)
 PAGE_BYTES = 2 * 2 * 2 * 64 * 64 * 2
@@ -36,12 +37,24 @@ def test_a_steps_scratch_does_not_grow_with_the_pool(tmp_path):
     assert scratch(4000) == pytest.approx(scratch(16), abs=PAGE_BYTES)
 
 
-def test_a_step_expands_packed_weights_a_few_at_a_time(tmp_path):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU expands weights")
+def test_a_cpu_expands_packed_weights_at_load_if_they_fit_and_else_a_few_at_a_time(
+    tmp_path, monkeypatch
+):
     config = dataclasses.replace(TINY, layers=12, mlp_size=2048)
-    catalog = plan(config, quant="q4_0", max_batch=1).catalog
-    step = CompileCache(tmp_path / "cache").get(catalog.all[catalog.decode_name(1)])
-    expanded_layer = 3 * 2048 * 128 * 2
-    assert step.memory_analysis().temp_size_in_bytes < 3 * expanded_layer
+    roomy = plan(config, quant="q4_0", max_batch=1)
+    assert "q4_0 weights expanded to bfloat16 for speed" in roomy.summary()
+    size, catalog = roomy.info()["weight_bytes"], roomy.catalog
+    assert size == plan(config, max_batch=1).info()["weight_bytes"]
+
+    budget = size // 2 + tree_bytes(catalog.state) + scratch_bytes(catalog.weights, catalog.setup)
+    device = dataclasses.replace(roomy.device, budget=budget)
+    monkeypatch.setattr("jaxinfer.runtime.plan.find_device", lambda _: device)
+    tight = plan(config, quant="q4_0", max_batch=1)
+    assert "expanded" not in tight.summary()
+    assert tight.limits == roomy.limits
+    step = CompileCache(tmp_path / "cache").get(tight.catalog.all[tight.catalog.decode_name(1)])
+    assert step.memory_analysis().temp_size_in_bytes < 3 * size / config.layers
 
 
 def test_a_model_too_large_is_refused_with_a_remedy():
