@@ -19,7 +19,7 @@ Prompt = str | Sequence[int]
 class LLM:
     """A model, loaded and ready. Threads may share one, and their requests are batched together.
 
-    `model` is a hub id, a folder, a recipe's name or the path of a recipe. The keywords are the
+    `model` is a hub id, a folder, a GGUF file, or a recipe's name or path. The keywords are the
     fields of `jaxinfer.options.Options`, and beat the recipe's.
     """
 

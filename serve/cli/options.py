@@ -22,7 +22,7 @@ from jaxinfer.options import Options
 
 Command = Callable[..., None]
 
-MODEL_HELP = "A Hugging Face id, a folder of safetensors, or a recipe."
+MODEL_HELP = "A Hugging Face id, a folder of safetensors, a GGUF file, or a recipe."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 RandomWeights = Annotated[
     bool,
