@@ -47,6 +47,10 @@ class Reply:
         self._tokens: list[Token] = []
         self._prompt_scores: Sequence[Token] | None = None
 
+    @property
+    def begun(self) -> bool:
+        return self._count > 0
+
     def add(self, event: Event) -> None:
         """Raises the event's error. Must not be called once `finish_reason` is set."""
         if event.error is not None:

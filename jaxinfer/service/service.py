@@ -10,7 +10,6 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -171,7 +170,11 @@ class Service:
         loop, handoff = asyncio.get_running_loop(), self._handoff
         if handoff is None or handoff.loop is not loop:
             self._handoff = handoff = Handoff(loop)
-        with closing(Running(self._engine, self._traffic, partial(handoff.put, inbox))) as running:
+
+        def post(news: News) -> None:
+            handoff.put(inbox, news, urgent=news[1].terminal or not news[0].begun)
+
+        with closing(Running(self._engine, self._traffic, post)) as running:
             running.submit(replies, self.max_queue)
             while running:
                 news = await _next_news(inbox, most)

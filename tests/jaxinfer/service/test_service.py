@@ -142,6 +142,21 @@ def test_many_events_wake_the_loop_once():
         assert [queue.get_nowait() for queue in queues] == [step] * 3
 
 
+def test_a_crowd_waits_for_the_next_delivery_unless_the_news_is_urgent():
+    async def scenario():
+        handoff, queues = Handoff(asyncio.get_running_loop()), [asyncio.Queue() for _ in range(32)]
+        sizes = []
+        for urgent in (False, False, True, False):
+            for queue in queues:
+                handoff.put(queue, None, urgent)
+            await asyncio.sleep(0)
+            sizes.append(queues[-1].qsize())
+        await asyncio.sleep(0.1)
+        return [*sizes, queues[-1].qsize()]
+
+    assert asyncio.run(scenario()) == [1, 1, 3, 3, 4]
+
+
 def test_a_device_failure_reaches_the_reader_after_the_tokens_before_it():
     runner, steps = FakeRunner(), itertools.count()
 
