@@ -26,12 +26,15 @@ def main() -> None:
     parser.add_argument("--k", type=int)
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
     parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--top-k", type=int)
     parser.add_argument("--output-tokens", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     context = 2 * (_PROMPT_TOKENS + args.output_tokens)
     common = {"max_batch": max(args.streams), "max_context": context, "prefix_cache": False}
     drafter = {key: value for key in ("spec", "draft", "k") if (value := getattr(args, key))}
+    params = SamplingParams(temperature=args.temperature, top_p=args.top_p, top_k=args.top_k)
 
     with contextlib.ExitStack() as stack:
         workloads = []
@@ -39,7 +42,7 @@ def main() -> None:
             service = Service.open(args.model, common | options, random_weights=True)
             stack.enter_context(contextlib.closing(service))
             service.runner.wait_for_programs()
-            workloads.append(Workload(service, SamplingParams(temperature=args.temperature), 0))
+            workloads.append(Workload(service, params, 0))
         for streams in args.streams:
             for workload in workloads:
                 workload.run(streams, _PROMPT_TOKENS, 4)
