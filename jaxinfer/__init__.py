@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from jaxinfer.errors import CheckpointError, EngineError, JaxinferError, OptionError, RequestError
-from jaxinfer.outputs import Completion, Delta, Logprob, ToolCall, Usage
+from jaxinfer.outputs import Completion, Delta, Logprob, Score, ToolCall, Usage
 from jaxinfer.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "OptionError",
     "RequestError",
     "SamplingParams",
+    "Score",
     "ToolCall",
     "Usage",
 ]

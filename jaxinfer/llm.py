@@ -1,19 +1,25 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from jaxinfer import display
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
-from jaxinfer.outputs import Completion, Delta
+from jaxinfer.outputs import Completion, Delta, Results, Score
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service, Tools
+from jaxinfer.service.requests import Prompt
+from jaxinfer.service.updates import WeightSource
 from jaxinfer.text.messages import Messages
 
-Prompt = str | Sequence[int]
+if TYPE_CHECKING:
+    from jaxinfer.runtime.functional import Functional
+
+T = TypeVar("T")
 Functions = Sequence[Mapping[str, Any]]
 
 
@@ -41,15 +47,7 @@ class LLM:
         each = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise RequestError(f"there are {len(batch)} prompts but {len(each)} params")
-        requests = []
-        for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
-            try:
-                requests.append(self._prepare(prompt, own))
-            except RequestError as error:
-                if len(batch) == 1:
-                    raise
-                raise RequestError(f"prompts[{index}]: {error}") from None
-        return self._service.complete(requests)
+        return Results(self._service.complete(_each("prompts", self._prepare, batch, each)))
 
     def chat(
         self,
@@ -72,7 +70,7 @@ class LLM:
             tools=_tools(tools, tool_choice, parallel_tool_calls),
             continue_final_message=continue_final_message,
         )
-        return self._service.complete([request])
+        return Results(self._service.complete([request]))
 
     def stream(
         self,
@@ -105,6 +103,41 @@ class LLM:
         """float32 [tokens, vocab]. Row i predicts the token after token i."""
         return self._service.logits(token_ids)
 
+    def score(
+        self, texts: Prompt | Sequence[Prompt], context: Prompt | Sequence[Prompt] | None = None
+    ) -> list[Score]:
+        """How likely a text (or token ids) is, or each of a list, all at once.
+
+        `context` comes before it and is not scored. It is one for all, or one for each text.
+        """
+        batch: Any = texts if _is_batch(texts) else [texts]
+        each: Any = context if _is_batch(context) else [context] * len(batch)
+        if len(each) != len(batch):
+            raise RequestError(f"there are {len(batch)} texts but {len(each)} contexts")
+        scorings = _each("texts", self._service.prepare_scoring, batch, each)
+        return Results(self._service.score(scorings))
+
+    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None = None) -> np.ndarray:
+        """float32 [tokens, hidden]: what the head reads, after the final norm.
+
+        With `layers`, [len(layers), tokens, hidden]: the residual stream after each of those.
+        """
+        if _is_batch(prompt) or _is_conversation(prompt):
+            raise RequestError("hidden_states takes one text, or one list of token ids")
+        return self._service.hidden_states(prompt, layers)
+
+    def functional(self) -> "Functional":
+        """The weights as a pytree, and the model as pure functions for your own `jax.jit`."""
+        return self._service.functional()
+
+    def update_weights(self, source: WeightSource, *, revision: str | None = None) -> None:
+        """Overwrites the weights with others of the same shapes and formats. Compiles nothing.
+
+        `source` is a hub id, a folder, a GGUF file, or a mapping from some or all of a checkpoint's
+        tensor names to arrays. Earlier requests finish first, and the tokenizer stays.
+        """
+        self._service.update_weights(source, revision)
+
     def stats(self) -> dict[str, int]:
         """Counters since the model was loaded, and the engine's present load."""
         return self._service.stats()
@@ -119,6 +152,39 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        facts = self._facts()
+        name, rest = facts.pop("model"), (f"{key}={value}" for key, value in facts.items())
+        return f"<LLM {name!r}: {', '.join(rest)}>"
+
+    def _repr_html_(self) -> str:
+        return display.table(self._facts().items())
+
+    def _facts(self) -> dict[str, object]:
+        if not hasattr(self, "_service"):  # A debugger may ask while it loads.
+            return {"model": "", "state": "not loaded"}
+        service = self._service
+        info = service.info()
+        broken = "failed" if service.updater.incomplete or not service.healthy else None
+        keys = (
+            "device",
+            "kernels",
+            "dtype",
+            "quant",
+            "kv_dtype",
+            "max_context",
+            "max_batch",
+            "spec",
+        )
+        facts = {
+            "model": service.name,
+            "updated_from": service.updater.latest,
+            "state": "closed" if service.closed else broken,
+            **{key: info.get(key) for key in keys},
+            "weights": "weight_bytes" in info and f"{info['weight_bytes'] / 2**20:,.1f} MiB",
+        }
+        return {key: value for key, value in facts.items() if value}
+
     def _prepare(self, prompt: Any, params: Any, **chat: Any) -> Request:
         if isinstance(prompt, str):
             return self._service.prepare(prompt=prompt, params=params, **chat)
@@ -127,6 +193,21 @@ class LLM:
         if not _is_list(prompt):
             raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
         return self._service.prepare(token_ids=prompt, params=params, **chat)
+
+
+def _each(
+    name: str, prepare: Callable[[Any, Any], T], batch: Sequence[Any], others: Sequence[Any]
+) -> list[T]:
+    """A refusal says which of several it is for."""
+    prepared = []
+    for index, pair in enumerate(zip(batch, others, strict=True)):
+        try:
+            prepared.append(prepare(*pair))
+        except RequestError as error:
+            if len(batch) == 1:
+                raise
+            raise RequestError(f"{name}[{index}]: {error}") from None
+    return prepared
 
 
 def _tools(

@@ -1,9 +1,15 @@
-"""What a request returns: a stream of deltas, or a completion for each choice."""
+"""What a request returns: a stream of deltas, a completion for each choice, or a score."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import math
+import reprlib
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeVar
+
+from jaxinfer import display
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+_SHOWN_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,9 @@ class Delta:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stopped_by: str | int | None = None  # In the last delta: the stop string or id that matched.
 
+    def __repr__(self) -> str:
+        return _brief(self, hidden=("request_id",))
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -71,3 +80,73 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stopped_by: str | int | None = None
+
+    def __repr__(self) -> str:
+        return _brief(self, hidden=("prompt_token_ids",))
+
+    def _repr_html_(self) -> str:
+        return Results([self])._repr_html_()
+
+    def _cells(self) -> dict[str, object]:
+        return {
+            "reasoning": self.reasoning,
+            "text": self.text or ("" if self.reasoning or self.tool_calls else self.token_ids),
+            "tool calls": "\n".join(f"{call.name}({call.arguments})" for call in self.tool_calls),
+            "tokens": f"{self.usage.prompt_tokens} in, {self.usage.completion_tokens} out",
+            "finish": self.finish_reason,
+        }
+
+
+@dataclass(frozen=True)
+class Score:
+    """The tokens that were scored: a continuation's, or all of a text's but the first."""
+
+    token_ids: list[int]
+    tokens: list[str]  # What each adds to the text. Empty strings without a tokenizer.
+    logprobs: list[float]
+    is_greedy: bool  # Whether each was the likeliest.
+
+    @property
+    def logprob(self) -> float:
+        return math.fsum(self.logprobs)
+
+    def __repr__(self) -> str:
+        text, count = "".join(self.tokens), len(self.token_ids)
+        return f"Score({text!r}, logprob={self.logprob:.4f}, {count} tokens)"
+
+    def _repr_html_(self) -> str:
+        return Results([self])._repr_html_()
+
+    def _cells(self) -> dict[str, object]:
+        tokens = self.tokens if any(self.tokens) else [f"{id_} " for id_ in self.token_ids]
+        return {
+            "text": display.shaded(tokens, self.logprobs),
+            "tokens": len(self.token_ids),
+            "logprob": f"{self.logprob:.3f}",
+        }
+
+
+Result = TypeVar("Result", Completion, Score)
+
+
+class Results(list[Result]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        rows: list[dict[str, object]] = [result._cells() for result in self[:_SHOWN_ROWS]]
+        names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+        cells = [[index, *(row[name] for name in names)] for index, row in enumerate(rows)]
+        if len(self) > len(rows):
+            cells.append(["", f"and {len(self) - len(rows):,} more"])
+        return display.table(cells, ["", *names])
+
+
+def _brief(result: Delta | Completion, hidden: tuple[str, ...] = ()) -> str:
+    """Without the fields that are unset, and with long lists cut short."""
+    values = {one.name: getattr(result, one.name) for one in fields(result)}
+    shown = (
+        f"{name}={reprlib.repr(value) if name.endswith(('_ids', 'logprobs')) else repr(value)}"
+        for name, value in values.items()
+        if name == "text" or (value not in (None, "", []) and name not in hidden)
+    )
+    return f"{type(result).__name__}({', '.join(shown)})"

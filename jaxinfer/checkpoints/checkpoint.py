@@ -92,6 +92,10 @@ class Checkpoint:
                 f"which {self._shape_source} does not explain"
             )
 
+    def spelled(self, name: str) -> str:
+        """A tensor's name as the files have it or would have it, quoted."""
+        return self._some([name])
+
     @property
     def _shape_source(self) -> str:
         return self._SHAPE_SOURCE

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.checkpoints.views import joined, row_slice
@@ -49,8 +50,12 @@ def _pieces(tensor: StoredTensor, count: int, is_scale: bool) -> list[StoredTens
         raise tensor.fault(f"has shape {list(tensor.shape)}, but the layer has {count} experts")
     shape, size = tensor.shape[1:], tensor.nbytes // count
     return [
-        StoredTensor(
-            shape, tensor.dtype, size, tensor.path, tensor.offset + i * size, f"{tensor.name}[{i}]"
+        replace(
+            tensor,
+            shape=shape,
+            nbytes=size,
+            offset=tensor.offset + i * size,
+            name=f"{tensor.name}[{i}]",
         )
         for i in range(count)
     ]

@@ -2,11 +2,13 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
 from jaxinfer.engine.jobs import Job, Sink
+from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import DEFAULT_SWAP_BYTES, Scheduler
 from jaxinfer.errors import EngineError
@@ -54,6 +56,8 @@ class Engine:
         self._lock = threading.RLock()
         self._refusal: str | None = None
         self._failed = False
+        self._rewrites: deque[tuple[int, Rewrite]] = deque()  # Each after the job of that number.
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
         self._thread.start()
 
@@ -68,12 +72,20 @@ class Engine:
         Raises RequestError or EngineError instead, and then never calls the sink.
         """
         stream = self._scheduler.prepare(job, sink)
-        add = partial(self._scheduler.add, stream)
-        with self._lock:
-            if self._refusal is not None:
-                raise EngineError(self._refusal)
-            self._inbox.put(add)
-        return Handle(partial(self._inbox.put, partial(self._scheduler.cancel, stream)))
+        handle = Handle(partial(self._inbox.put, partial(self._scheduler.cancel, stream)))
+        try:
+            self._send(partial(self._scheduler.add, stream))
+        except KeyboardInterrupt:  # It may have been queued, and the caller gets no handle.
+            handle.cancel()
+            raise
+        return handle
+
+    def rewrite(self, rewrite: Rewrite) -> None:
+        """Runs it after every earlier job and before any later one, and clears the prefix cache.
+
+        If it fails, so does every job until another succeeds.
+        """
+        self._send(lambda: self._rewrites.append((self._scheduler.jobs, rewrite)))
 
     def pin(self, k: int) -> None:
         """From the next job on, every step drafts k tokens. The runner must have such rounds."""
@@ -88,7 +100,14 @@ class Engine:
         self._refuse("the engine is closed")
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
+            self._stopped.wait()  # After an interrupted `join`, a second returns at once.
             self._thread.join()
+
+    def _send(self, message: Callable[[], None]) -> None:
+        with self._lock:
+            if self._refusal is not None:
+                raise EngineError(self._refusal)
+            self._inbox.put(message)
 
     def _refuse(self, reason: str) -> str:
         with self._lock:
@@ -98,7 +117,10 @@ class Engine:
     def _run(self) -> None:
         try:
             while self._refusal is None:
-                if self._scheduler.busy:
+                self._scheduler.last_admitted = self._rewrites[0][0] if self._rewrites else None
+                if self._rewrites and (self._scheduler.drained or self._rewrites[0][1].claimed):
+                    self._rewrite_next()
+                elif self._scheduler.busy:
                     self._scheduler.step()
                 else:
                     self._inbox.get()()
@@ -106,16 +128,42 @@ class Engine:
             reason = self._refusal
         except BaseException as error:  # Whatever it is, clients are waiting to be told.
             self._failed = True
-            summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+            summary = _summary(error)
             reason = self._refuse(f"the engine failed: {summary}")
             logger.error("The engine failed: %s", summary)
             logger.debug("Where the engine failed", exc_info=True)
         try:
             self._empty_inbox()
         finally:
+            self._abort(reason)
+
+    def _rewrite_next(self) -> None:
+        _, rewrite = self._rewrites[0]
+        if rewrite.run():
+            self._scheduler.weights_changed(
+                None
+                if rewrite.error is None
+                else f"update_weights failed midway ({_summary(rewrite.error)}); "
+                "the model serves nothing until an update succeeds"
+            )
+            rewrite.end()
+        self._rewrites.popleft()
+
+    def _abort(self, reason: str) -> None:
+        try:
+            for _, rewrite in self._rewrites:
+                rewrite.error = EngineError(reason)
+                rewrite.end()
+            self._rewrites.clear()
             self._scheduler.abort(reason)
+        finally:
+            self._stopped.set()
 
     def _empty_inbox(self) -> None:
         # Bounded by what is there now, so that a flood of submissions cannot hold up the device.
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+
+
+def _summary(error: BaseException) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])

@@ -28,6 +28,8 @@ class Job:
     guide: Callable[[], Guide] | None = (
         None  # Called as decoding starts or resumes, on a worker thread.
     )
+    # Return these layers' residuals at every prompt token, or if () the final normed state.
+    hidden: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class Event:
     prompt_logprobs: tuple[Token, ...] | None = None
     logits: np.ndarray | None = None  # float32 [len(prompt), model's vocabulary]
     error: JaxinferError | None = None
+    hidden: np.ndarray | None = None  # As `Runner.hidden`, for every token of the prompt.
 
     @property
     def terminal(self) -> bool:

@@ -78,7 +78,8 @@ class Memory:
         if index < len(stream.keys) and not self._state_bytes:
             self._publish(stream, index)  # Later rows of the same launch can use it.
         start = index * PAGE_SIZE
-        return PrefillRow(self.slots[stream], start, stream.row_tokens(start))
+        tokens, taps = stream.row_tokens(start), stream.job.hidden or ()
+        return PrefillRow(self.slots[stream], start, tokens, taps=taps)
 
     def prefill(self, plan: Sequence[tuple[Stream, PrefillRow]]) -> Pending[None]:
         """Launches rows. No launch can read a snapshot that it writes, so those appear after it."""

@@ -72,6 +72,11 @@ class PagePool:
         while self.cache.idle > self._max_cached:
             self._free.append(self.cache.evict())
 
+    def clear_cache(self) -> None:
+        """Frees every idle page, and with them their snapshots."""
+        while self.cache.idle:
+            self._free.append(self.cache.evict())
+
     def audit(self, tables: Iterable[Sequence[int]]) -> None:
         """Raises AssertionError unless the books agree with the pages of all sequences."""
         held = Counter(page for table in tables for page in table)

@@ -96,6 +96,7 @@ class PrefillRow:
     start: int  # The first token's position: a multiple of PAGE_SIZE.
     tokens: Sequence[int]  # 1 .. PAGE_SIZE ids
     snapshot: int | None = None  # Where to keep the recurrent state after this row, if whole.
+    taps: Sequence[int] = ()  # Layers whose residuals `hidden` is to give. Such a row goes alone.
 
 
 class Round(NamedTuple):
@@ -135,6 +136,11 @@ class Runner(Protocol):
 
     def logits(self, row: int) -> Pending[np.ndarray]:
         """float32 [PAGE_SIZE, model's vocabulary] for a row of the latest prefill."""
+
+    def hidden(self, row: int) -> Pending[np.ndarray]:
+        """float32, for a row of the latest prefill: [PAGE_SIZE, hidden] after the final norm, or
+        [PAGE_SIZE, taps, hidden] if it had any.
+        """
 
     def start(
         self, slot: int, sampling: Sampling, prompt: Sequence[int], generated: Sequence[int]

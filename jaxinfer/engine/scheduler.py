@@ -49,7 +49,7 @@ class _Counters:
 class _ScoredRow(NamedTuple):
     stream: Stream
     scores: Pending[list[Token]] | None
-    logits: Pending[np.ndarray] | None
+    rows: Pending[np.ndarray] | None  # Logits or hidden states.
 
 
 class _Prefill(NamedTuple):
@@ -83,10 +83,27 @@ class Scheduler:
         self._decoded_last = False
         self._ramp_prefills = 0
         self._shortest_next = False
+        self.last_admitted: int | None = None  # While set, jobs with higher numbers wait.
+        self._unusable: str | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self._running or self._waiting or self._unread)
+
+    @property
+    def jobs(self) -> int:
+        """How many were ever added, which is the latest one's number."""
+        return self._counters.jobs
+
+    @property
+    def drained(self) -> bool:
+        """Whether the device is idle, and stays so until `last_admitted` changes or a job comes."""
+        return not (self._running or self._unread or self._next_is_due)
+
+    def weights_changed(self, unusable: str | None) -> None:
+        """While drained. With a reason, every job fails until the next call."""
+        self._pool.clear_cache()
+        self._unusable = unusable
 
     def prepare(self, job: Job, sink: Sink) -> Stream:
         """Raises RequestError for a job that the device cannot run."""
@@ -94,11 +111,12 @@ class Scheduler:
 
     def add(self, stream: Stream) -> None:
         self._counters.jobs += 1
+        stream.number = self._counters.jobs
         self._counters.prompt_tokens += len(stream.prompt)
         self._waiting.append(stream)
 
     def cancel(self, stream: Stream) -> None:
-        if stream.phase is not Phase.ENDED:
+        if stream.number and stream.phase is not Phase.ENDED:
             self._counters.cancelled += 1
             self._end(stream, finish_reason="cancelled")
 
@@ -140,8 +158,15 @@ class Scheduler:
 
     # Admission and preemption
 
+    @property
+    def _next_is_due(self) -> bool:
+        last = self.last_admitted
+        return bool(self._waiting) and (last is None or self._waiting[0].number <= last)
+
     def _admit(self) -> None:
-        while self._waiting and self._memory.has_free_slot and self._fits(self._waiting[0]):
+        while self._unusable and self._next_is_due:
+            self._end(self._waiting[0], error=EngineError(self._unusable))
+        while self._next_is_due and self._memory.has_free_slot and self._fits(self._waiting[0]):
             stream = self._waiting.popleft()
             self._running.append(stream)
             stream.phase = Phase.PREFILLING
@@ -267,6 +292,8 @@ class Scheduler:
             if stream.leader:  # It can take its snapshot only after this launch.
                 streams.remove(turn)
                 continue
+            if plan and (stream.job.hidden or plan[0][1].taps):  # Residuals take a launch alone.
+                break
             if not self._recurrent:
                 self._catch_up(stream)  # An earlier row of this plan may have published the page.
             if stream.rows_left:
@@ -283,11 +310,10 @@ class Scheduler:
     def _score(self, stream: Stream, index: int, row: PrefillRow) -> _ScoredRow:
         top = stream.job.prompt_logprobs
         targets = stream.prompt[row.start + 1 : row.start + 1 + len(row.tokens)]
-        return _ScoredRow(
-            stream,
-            self._runner.score(index, targets, top) if top is not None and targets else None,
-            self._runner.logits(index) if stream.job.logits else None,
-        )
+        scores = self._runner.score(index, targets, top) if top is not None and targets else None
+        if stream.job.hidden is not None:
+            return _ScoredRow(stream, scores, self._runner.hidden(index))
+        return _ScoredRow(stream, scores, self._runner.logits(index) if stream.job.logits else None)
 
     # Decode
 
@@ -328,13 +354,13 @@ class Scheduler:
 
     def _read_prefill(self, launch: _Prefill) -> None:
         launch.done.result()
-        for stream, scores, logits in launch.scored_rows:
+        for stream, scores, rows in launch.scored_rows:
             if stream.phase is Phase.ENDED:
                 continue
             scored = scores.result() if scores else []
             if self._end_if_not_finite(stream, scored):
                 continue
-            stream.add_scores(scored, logits.result() if logits else None)
+            stream.add_scores(scored, rows.result() if rows else None)
             if not stream.max_tokens and not stream.awaits_scores:
                 self._end(stream, finish_reason="length")
 

@@ -38,13 +38,16 @@ class Stream:
         self.job = job
         self.sink = sink
         self.max_tokens = min(job.max_tokens, limits.context - len(self.prompt))
-        self.prefill_length = len(self.prompt) if job.logits else len(self.prompt) - 1
+        returns_rows = job.logits or job.hidden is not None
+        self.prefill_length = len(self.prompt) if returns_rows else len(self.prompt) - 1
         self.prefill_pages = pages_for(self.prefill_length)
-        # Only pages that prefill makes whole are shared: decode may round differently.
-        self.keys = _shared_keys(self.prompt) if use_cache else []
+        # Only pages that prefill makes whole are shared: decode may round differently, and
+        # so may the program that gives residuals.
+        self.keys = _shared_keys(self.prompt) if use_cache and not job.hidden else []
         # Cached pages have no logits, so a scoring stream computes every row itself.
-        self.scoring = job.logits or job.prompt_logprobs is not None
+        self.scoring = returns_rows or job.prompt_logprobs is not None
 
+        self.number = 0  # From 1, in order of arrival at the scheduler.
         self.phase = Phase.WAITING
         self.pages: list[int] = []
         self.sent: list[int] = []  # The reply so far.
@@ -65,7 +68,7 @@ class Stream:
 
         self.scored = 0  # Prefilled tokens whose scores and logits have been read.
         self._scores = None if job.prompt_logprobs is None else [Token(self.prompt[0])]
-        self._logits: np.ndarray | None = None
+        self._rows: np.ndarray | None = None  # Logits or hidden states.
 
     @property
     def rows_left(self) -> int:
@@ -107,15 +110,15 @@ class Stream:
         end, reply = min(start + PAGE_SIZE, self.fed), len(self.prompt)
         return (*self.prompt[start:end], *self.sent[max(start - reply, 0) : max(end - reply, 0)])
 
-    def add_scores(self, scores: list[Token], logits: np.ndarray | None) -> None:
+    def add_scores(self, scores: list[Token], rows: np.ndarray | None) -> None:
         """Records what was read for the next row."""
         start, end = self.scored, min(self.scored + PAGE_SIZE, self.prefill_length)
         if self._scores is not None:
             self._scores += scores
-        if logits is not None:
-            if self._logits is None:
-                self._logits = np.empty((len(self.prompt), logits.shape[1]), np.float32)
-            self._logits[start:end] = logits[: end - start]
+        if rows is not None:
+            if self._rows is None:
+                self._rows = np.empty((len(self.prompt), *rows.shape[1:]), np.float32)
+            self._rows[start:end] = rows[: end - start]
         self.scored = end
 
     def accept(self, tokens: list[Token]) -> tuple[tuple[Token, ...], FinishReason | None]:
@@ -148,10 +151,13 @@ class Stream:
         """The next event. The first takes the prompt's scores with it, if they are complete."""
         if not self.scoring:
             return Event(tokens, finish_reason, self.cached_tokens, None, None, error)
-        scores, logits = (None, None) if self.awaits_scores else (self._scores, self._logits)
-        self._scores = self._logits = None
+        scores, rows = (None, None) if self.awaits_scores else (self._scores, self._rows)
+        self._scores = self._rows = None
+        logits, hidden = (rows, None) if self.job.logits else (None, rows)
         prompt_logprobs = None if scores is None else tuple(scores)
-        return Event(tokens, finish_reason, self.cached_tokens, prompt_logprobs, logits, error)
+        return Event(
+            tokens, finish_reason, self.cached_tokens, prompt_logprobs, logits, error, hidden
+        )
 
 
 @functools.lru_cache(maxsize=1)  # The choices of one request arrive one after another.
@@ -177,6 +183,8 @@ def _check(job: Job, prompt: tuple[int, ...], limits: Limits) -> None:
         raise RequestError(f"max_tokens must be 0 or more, not {job.max_tokens}")
     if job.logits and job.max_tokens:
         raise RequestError(f"logits needs max_tokens=0, not {job.max_tokens}")
+    if job.hidden is not None and (job.max_tokens or job.logits):
+        raise RequestError("hidden states need max_tokens=0, and no logits")
     if job.prompt_logprobs is not None and not 0 <= job.prompt_logprobs <= MAX_LOGPROBS:
         raise RequestError(
             f"prompt_logprobs must be in 0..{MAX_LOGPROBS}, not {job.prompt_logprobs}"

@@ -16,7 +16,14 @@ class Executables:
         self._programs = programs
         self._futures: dict[str, Future[Compiled]] = {}
         self._lock = threading.Lock()
+        self._latest = ""
         self._threads = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "jaxinfer-load")
+
+    @property
+    def awaited(self) -> str | None:
+        """The program that was last asked for, until it is ready."""
+        future = self._futures.get(name := self._latest)
+        return name if future and not future.done() else None
 
     def start(self, names: Iterable[str]) -> None:
         with self._lock:
@@ -27,7 +34,7 @@ class Executables:
     def __getitem__(self, name: str) -> Compiled:
         """One that no thread has begun is fetched here and now, ahead of the queue."""
         with self._lock:
-            future = self._futures.get(name)
+            future, self._latest = self._futures.get(name), name
             if fetch := future is None or future.cancel():
                 future = self._futures[name] = Future()
                 future.set_running_or_notify_cancel()

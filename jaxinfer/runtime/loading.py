@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from rich import progress as bars
-from rich.console import Console
 
 from compile_cache import CompileCache
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.progress import progress_bar, pulsing_bar
 from jaxinfer.runtime.costs import step_costs
 from jaxinfer.runtime.executables import Executables
 from jaxinfer.runtime.memory import BYTES_IN_FLIGHT
@@ -45,7 +45,7 @@ def load_runner(
     compile now; the others compile at first use, or in `DeviceRunner.wait_for_programs`.
     """
     catalog = plan.catalog
-    executables = Executables(catalog.all, cache)
+    executables = Executables(catalog.all | catalog.on_demand, cache)
     try:
         executables.start([RESERVE, *(packing.name for packing in catalog.weights.packings)])
         needed = catalog.first_needed
@@ -58,7 +58,8 @@ def load_runner(
         weights = _load_weights(catalog, tensors, executables, progress)
         runner = DeviceRunner(plan, weights, executables)
         if plan.limits.drafting and plan.limits.drafting.pinned is None:
-            runner.costs = step_costs(runner, cache)
+            with pulsing_bar("compiling and timing drafts", progress):
+                runner.costs = step_costs(runner, cache)
         return runner
     except BaseException as error:
         executables.close()
@@ -107,10 +108,12 @@ def _load_weights(
     tensors: _StoredTensors | _RandomTensors,
     executables: Executables,
     progress: bool,
+    into: dict[Piece, list[jax.Array]] | None = None,
 ) -> tuple[jax.Array, ...]:
     """Every weight gets its buffers before the first upload, and is packed into them.
 
     So the weights lie together, and what loading frees is one piece, which the pool can use.
+    With `into`, only its pieces are read, into its buffers, and it is kept up to date.
     """
     layout, upload_turn, device_turn = catalog.weights, threading.Lock(), threading.Lock()
 
@@ -131,20 +134,21 @@ def _load_weights(
             return jax.block_until_ready(program(loaded[run], inputs))
 
     columns = ("weights", bars.BarColumn(), bars.DownloadColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
+    with progress_bar(*columns, shown=progress) as bar:
         task = bar.add_task("", total=tree_bytes(layout.leaves))
-        loaded: dict[Piece, list[jax.Array]] = {}
-        vectors = {spec: 0 for spec in layout.specs if not spec.is_matrix}
+        loaded, pieces = into or {}, list(into or layout.types)
+        vectors = {spec: 0 for spec in pieces if isinstance(spec, WeightSpec)}
         loaded.update(overlapped(vector, vectors, BYTES_IN_FLIGHT))
         bar.advance(task, tree_bytes(list(loaded.values())))
-        loaded.update(zip(layout.runs, executables[RESERVE](), strict=True))
-        sizes = {run: tree_bytes(run.packing.input_types) for run in layout.runs}
+        if not into:
+            loaded.update(zip(layout.runs, executables[RESERVE](), strict=True))
+        sizes = {run: tree_bytes(run.packing.input_types) for run in pieces if isinstance(run, Run)}
         # Largest first, so that the pinned memory which it takes serves all the others.
         sizes = dict(sorted(sizes.items(), key=lambda item: -item[1]))
         for run, leaves in overlapped(matrix, sizes, BYTES_IN_FLIGHT):
             loaded[run] = leaves
             bar.advance(task, tree_bytes(leaves))
-    return tuple(leaf for piece in layout.types for leaf in loaded[piece])
+    return tuple(leaf for piece in pieces for leaf in loaded[piece])
 
 
 def overlapped(

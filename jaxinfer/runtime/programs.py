@@ -18,7 +18,7 @@ from compile_cache import Program
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Capacity
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.runtime import guides, rounds, steps, transfers
+from jaxinfer.runtime import guides, residuals, rounds, steps, transfers
 from jaxinfer.runtime.mesh import placed
 from jaxinfer.runtime.models import Models
 from jaxinfer.runtime.packing import FLOATS, Packing
@@ -148,6 +148,14 @@ class Programs:
         packings = dict.fromkeys(packing for layout in layouts for packing in layout.packings)
         loading = [self._reserve(), *map(self._pack, packings)]
         return self.serving | {program.name: program for program in loading}
+
+    @property
+    def on_demand(self) -> dict[str, Program]:
+        """What only the Python API reaches, so nothing compiles it ahead."""
+        config, fn = self.weights.config, residuals.tapped_prefill(self.weights, self.setup)
+        tap = self._placed(jax.ShapeDtypeStruct((PAGE_SIZE, config.hidden_size), jnp.float32))
+        args, results = (self.weights.leaves, self.state), (self.state, (tap,) * config.layers)
+        return {residuals.RESIDUALS: self._program(residuals.RESIDUALS, fn, args, results, (1,))}
 
     def decode_name(self, rows: int, k: int = 0, count: int = 1) -> str:
         return f"decode batch={rows} k={k} context={self._context}" + f" steps={count}" * (

@@ -16,6 +16,7 @@ from jaxinfer.runtime import slots as slot_format
 from jaxinfer.runtime.executables import Executables
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import Unit
+from jaxinfer.runtime.residuals import RESIDUALS
 from jaxinfer.runtime.state import PATCH_SIZE, Column, State, Table
 
 T = TypeVar("T")
@@ -54,8 +55,13 @@ class DeviceRunner:
         self._catalog = plan.catalog
         self._control = plan.catalog.setup.control
         self._weights = weights
-        self._run = executables
-        self._state: State = jax.block_until_ready(executables["zeros"]())
+        self._run = self.executables = executables
+        self._taps: np.ndarray | None = None
+        self.resume()
+
+    def resume(self) -> None:
+        """Makes an empty state."""
+        self._state: State = jax.block_until_ready(self._run["zeros"]())
         self._fences = _reserve_small_gaps(self._state)
         self._changes: dict[int, int] = {}
         self._decoding: list[int] = []  # What the device's decode table holds.
@@ -70,6 +76,19 @@ class DeviceRunner:
     def limits(self) -> Limits:
         return self.plan.limits
 
+    @property
+    def weights(self) -> tuple[jax.Array, ...]:
+        return self._weights
+
+    @weights.setter
+    def weights(self, leaves: tuple[jax.Array, ...]) -> None:
+        self._weights = leaves
+
+    @property
+    def compiling(self) -> str | None:
+        """The program that a call is waiting for. Any thread may ask."""
+        return self._run.awaited
+
     def wait_for_programs(self, names: Collection[str] | None = None) -> None:
         """After this, no call waits for the compiler or the cache. By default, for all of them."""
         self._run.start(names or self._catalog.serving)
@@ -81,9 +100,11 @@ class DeviceRunner:
 
     def close(self) -> None:
         self._run.close()
-        for array in jax.tree.leaves((self._weights, self._state, self._fences)):
-            if not array.is_deleted():
-                array.delete()
+        _delete((self._weights, self._state, self._fences))
+
+    def suspend(self) -> None:
+        """Frees all but the weights, until `resume`."""
+        _delete((self._state, self._fences))
 
     def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self._write("pages", slot, pages, first)
@@ -100,8 +121,13 @@ class DeviceRunner:
             marks, bias = self._run["adjust"](state.marks, state.bias, np.int32(slot), *rows)
             self._state = state._replace(marks=marks, bias=bias)
 
-    def prefill(self, rows: Sequence[PrefillRow]) -> _Transfer[None]:
-        bucket = self._set_prefill(rows, self._catalog.prefill_buckets)
+    def prefill(self, rows: Sequence[PrefillRow]) -> _Transfer[None] | _Ready[None]:
+        bucket, self._taps = self._set_prefill(rows, self._catalog.prefill_buckets), None
+        if layers := rows[0].taps:
+            self._send_changes()
+            self._state, taps = self._run[RESIDUALS](self._weights, self._state)
+            self._taps = np.stack([taps[layer] for layer in layers], axis=1)
+            return _Ready(None)
         return self._step(self._catalog.prefill_name(bucket), lambda _: None)
 
     def catch_up(self, rows: Sequence[PrefillRow]) -> _Transfer[None]:
@@ -166,6 +192,12 @@ class DeviceRunner:
     def logits(self, row: int) -> _Ready[np.ndarray]:
         # Read now: the device has no room set aside for the logits of a whole prefill.
         return _Ready(np.array(self._score(row, ())[1]))
+
+    def hidden(self, row: int) -> _Ready[np.ndarray]:
+        if self._taps is not None:
+            return _Ready(self._taps)
+        rows = np.asarray(self._state.hidden)[row * PAGE_SIZE : (row + 1) * PAGE_SIZE]
+        return _Ready(rows.astype(np.float32))
 
     def save_pages(self, pages: Sequence[int]) -> list[Any]:
         # One at a time: the device has no room set aside for a second copy of a sequence.
@@ -235,6 +267,12 @@ class DeviceRunner:
             patch[:, : part.shape[1]] = part
             control = self._run["patch"](control, patch)
         self._state = self._state._replace(control=control)
+
+
+def _delete(tree: object) -> None:
+    for array in jax.tree.leaves(tree):
+        if not array.is_deleted():
+            array.delete()
 
 
 def _reserve_small_gaps(state: State) -> list[jax.Array]:

@@ -162,5 +162,9 @@ class WeightLayout:
         return placed(jax.ShapeDtypeStruct((size,), jnp.float32), self.mesh, spec.axes)
 
 
+def names_in(piece: Piece) -> tuple[str, ...]:
+    return piece.names if isinstance(piece, Run) else tuple(name for name, _ in piece.sources)
+
+
 def tree_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -147,13 +147,13 @@ def fetch_weights(planned: ModelPlan) -> ModelPlan:
     if planned.random_weights:
         return planned
     options, before = planned.options, planned.asked
-    checkpoint = _narrowed(open_checkpoint(planned.source, options.revision), options)
+    checkpoint = narrowed(open_checkpoint(planned.source, options.revision), options)
     draft = find_drafter(options, checkpoint, open_drafter)
     asked = before._replace(
         config=checkpoint.config,
         checkpoint=checkpoint,
         drafter=draft.config,
-        drafter_checkpoint=draft.checkpoint and _narrowed(draft.checkpoint, options),
+        drafter_checkpoint=draft.checkpoint and narrowed(draft.checkpoint, options),
     )
     # Fresh weights can hold a head that the config calls tied, or floats of another width.
     # From now on they are on disk, so `plan_model` sees the same.
@@ -214,7 +214,7 @@ def _ask(
     from jaxinfer.runtime import Asked
 
     vocab_size = None if tokenizer is None else tokenizer.vocab_size
-    drafter = draft.checkpoint and _narrowed(draft.checkpoint, options)
+    drafter = draft.checkpoint and narrowed(draft.checkpoint, options)
     return Asked(target.config, vocab_size, target, draft.config, drafter, sweep)
 
 
@@ -235,14 +235,14 @@ def _plan(asked: "Asked", options: Options, random_weights: bool) -> "Plan":
     return plan
 
 
-def _narrowed(checkpoint: Checkpoint, options: Options) -> Checkpoint:
+def narrowed(checkpoint: Checkpoint, options: Options) -> Checkpoint:
     """The host expands a type that has no packed form. Only a quantiser needs it in float32."""
     return checkpoint if options.quant else checkpoint.expanding_to(options.dtype)
 
 
 def _open_headers(name: str, options: Options) -> Checkpoint:
     try:
-        return _narrowed(open_checkpoint(name, options.revision, weights=False), options)
+        return narrowed(open_checkpoint(name, options.revision, weights=False), options)
     except CheckpointError as error:
         if "/" in name or os.path.exists(name):
             raise

@@ -7,6 +7,7 @@ import secrets
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import Tools
 
 MAX_REQUEST_ID_LENGTH = 256  # It is repeated in every delta.
+_READING = SamplingParams(max_tokens=0)
+
+Prompt = str | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -112,11 +116,18 @@ class RequestBuilder:
             include_stop=bool(params.include_stop_str_in_output),
         )
 
-    def logits_job(self, token_ids: Sequence[int]) -> Job:
-        scoring = SamplingParams(max_tokens=0)
-        ids = self._prompt_ids(None, token_ids, None, scoring)
-        self._max_tokens(len(ids), scoring)
-        return Job(ids, Sampling(), max_tokens=0, logits=True)
+    def ids_of(self, prompt: Prompt, bare: bool = False) -> tuple[int, ...]:
+        """For a prompt that is only read. `bare` text gets no start token."""
+        if not isinstance(prompt, str):
+            return self._prompt_ids(None, prompt, None, _READING)
+        ids = self._prompt_ids(prompt, None, None, _READING)
+        return tuple(self.tokenizer_for("text").encode_bare(prompt)) if bare else ids
+
+    def reading_job(self, token_ids: Sequence[int], **wanted: Any) -> Job:
+        """Samples nothing, so no default applies to it. `wanted` are fields of `Job`."""
+        ids = self._prompt_ids(None, token_ids, None, _READING)
+        self._max_tokens(len(ids), _READING)
+        return Job(ids, Sampling(), max_tokens=0, **wanted)
 
     def tokenizer_for(self, use: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -292,6 +303,17 @@ def check_ids(name: str, values: object, vocab_size: int) -> tuple[int, ...]:
                 f"{name} holds id {show(token)}, outside the vocabulary (0 to {vocab_size - 1})"
             )
     return ids
+
+
+def check_layers(layers: Any, depth: int) -> tuple[int, ...]:
+    """As indices from 0. Negative ones count from the end."""
+    listed = np.asarray(layers).tolist() if hasattr(layers, "__array__") else layers
+    if not isinstance(listed, Sequence) or not listed:
+        raise RequestError(f"layers must be a list of one or more indices, not {show(layers)}")
+    try:
+        return tuple(checks.integer(layer, -depth, depth - 1) % depth for layer in listed)
+    except Invalid as problem:
+        raise RequestError(f"each of layers {problem}") from None
 
 
 def _request_id(given: object) -> str:

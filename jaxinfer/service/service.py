@@ -1,37 +1,48 @@
 """A loaded model that takes requests and gives back text."""
 
 import asyncio
-import atexit
 import logging
 import os
 import sys
 import threading
-import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.jobs import Event
+from jaxinfer.engine.jobs import Event, Job
 from jaxinfer.engine.runner import Runner
-from jaxinfer.errors import OptionError, QueueFullError, RequestError
+from jaxinfer.errors import EngineError, OptionError, QueueFullError, RequestError
 from jaxinfer.options import Options
-from jaxinfer.outputs import Completion, Delta
+from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
-from jaxinfer.service import planning, watchdog
+from jaxinfer.service import lifetime, planning, watchdog
 from jaxinfer.service.handoff import Handoff
 from jaxinfer.service.replies import Reply
-from jaxinfer.service.requests import Request, RequestBuilder, check_ids, check_settings
+from jaxinfer.service.requests import (
+    Prompt,
+    Request,
+    RequestBuilder,
+    check_ids,
+    check_layers,
+    check_settings,
+)
+from jaxinfer.service.scoring import Scoring, prepare_scoring, read_score
 from jaxinfer.service.traffic import News, Running, Traffic
+from jaxinfer.service.updates import Updater, WeightSource
+from jaxinfer.service.waiting import Waiter
 from jaxinfer.service.workers import Workers
 from jaxinfer.text.template import Messages
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import Tools
+
+if TYPE_CHECKING:
+    from jaxinfer.runtime.functional import Functional
 
 logger = logging.getLogger("jaxinfer")
 
@@ -62,6 +73,8 @@ class Service:
         defaults: SamplingParams | None = None,
         options: Options | None = None,
         info: Mapping[str, Any] | None = None,
+        planned: planning.ModelPlan | None = None,
+        progress: bool = False,
     ) -> None:
         """`defaults` fills the fields that a request leaves unset, and `info` adds to `info()`."""
         self.name = name
@@ -82,11 +95,11 @@ class Service:
             prefix_cache=self.options.prefix_cache,
             prefix_cache_bytes=self.options.prefix_cache_bytes,
         )
-        self._finalizer = weakref.finalize(
-            self, _shut_down, self._engine, runner, self._workers, self._closed
+        self._lifetime = lifetime.Lifetime(
+            name, partial(_shut_down, self._engine, runner, self._workers, self._closed)
         )
-        # Hooks run newest first, so this one stops the engine before JAX's own drops the device.
-        atexit.register(self._finalizer)
+        self._waiter = Waiter(runner, progress)
+        self.updater = Updater(planned, runner)
 
     @classmethod
     def open(
@@ -111,13 +124,15 @@ class Service:
             if progress:
                 print(line, file=sys.stderr, flush=True)
         return cls(
-            planning.load(planned, progress),
+            lifetime.tidily(partial(planning.load, planned, progress)),
             planned.tokenizer,
             name=planned.name,
             eos_token_ids=planned.eos_token_ids,
             defaults=defaults,
             options=planned.options,
             info=planned.plan.info(),
+            planned=planned,
+            progress=progress,
         )
 
     def prepare(
@@ -154,7 +169,7 @@ class Service:
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts at the first `next`. Closing or dropping the iterator cancels every choice."""
-        with closing(self._run(self._replies(request), self.max_queue)) as changed:
+        with closing(self._run(self._replies(request), self.max_queue, streams=True)) as changed:
             for reply in changed:
                 yield reply.take_delta()
 
@@ -195,16 +210,33 @@ class Service:
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32 [tokens, model's vocabulary]. Row i predicts the token after token i."""
-        inbox: SimpleQueue[Event] = SimpleQueue()
-        handle = self._engine.submit(self._builder.logits_job(token_ids), inbox.put)
-        try:
-            event = inbox.get()
-        finally:
-            handle.cancel()
-        if event.error is not None:
-            raise event.error
-        assert event.logits is not None
-        return event.logits
+        logits = self._read(self._builder.reading_job(token_ids, logits=True)).logits
+        assert logits is not None
+        return logits
+
+    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None) -> np.ndarray:
+        """float32 [tokens, hidden] after the final norm, or [layers, tokens, hidden]."""
+        taps = () if layers is None else check_layers(layers, self.updater.planned.config.layers)
+        rows = self._read(self._builder.reading_job(self._builder.ids_of(prompt), hidden=taps))
+        assert rows.hidden is not None
+        return rows.hidden.swapaxes(0, 1) if taps else rows.hidden
+
+    def prepare_scoring(self, text: Prompt, context: Prompt | None) -> Scoring:
+        return prepare_scoring(self._builder, text, context)
+
+    def score(self, scorings: Sequence[Scoring]) -> list[Score]:
+        done = self.complete([scoring.request for scoring in scorings])
+        return [read_score(*pair, self._tokenizer) for pair in zip(scorings, done, strict=True)]
+
+    def functional(self) -> "Functional":
+        """It keeps this service from being collected."""
+        from jaxinfer.runtime.functional import Functional
+
+        return Functional(self.runner.plan.catalog, self._weights)
+
+    def update_weights(self, source: WeightSource, revision: str | None = None) -> None:
+        self._check_open()
+        self.updater.update(source, revision, partial(self._waiter.see_through, self._engine))
 
     def tokenize(
         self,
@@ -265,8 +297,12 @@ class Service:
         return zeros | self._engine.stats() | device
 
     @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    @property
     def healthy(self) -> bool:
-        return self._finalizer.alive and not (self._engine.failed or self._traffic.failure)
+        return not (self.closed or self._engine.failed or self._traffic.failure)
 
     @property
     def busy(self) -> bool:
@@ -279,20 +315,42 @@ class Service:
 
     def close(self) -> None:
         """Ends requests in progress with an `EngineError` and frees the device. Idempotent."""
-        self._finalizer()
-        atexit.unregister(self._finalizer)
+        self._lifetime.end()
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise EngineError("the engine is closed")
+
+    def _weights(self) -> tuple[Any, ...]:
+        self._check_open()
+        return self.updater.weights()
+
+    def _read(self, job: Job) -> Event:
+        inbox: SimpleQueue[Event] = SimpleQueue()
+        handle = self._engine.submit(job, inbox.put)
+        try:
+            event = self._waiter.get(inbox)
+        finally:
+            handle.cancel()
+        if event.error is not None:
+            raise event.error
+        return event
 
     def _replies(self, request: Request) -> list[Reply]:
         return [Reply(request, index, self._tokenizer) for index in range(len(request.jobs))]
 
-    def _run(self, replies: Sequence[Reply], max_queue: int | None) -> Generator[Reply, None, None]:
+    def _run(
+        self, replies: Sequence[Reply], max_queue: int | None, streams: bool = False
+    ) -> Generator[Reply, None, None]:
         """Yields a reply each time that it changes, until all have finished."""
         inbox: SimpleQueue[News] = SimpleQueue()
         with closing(Running(self._engine, self._traffic, inbox.put)) as running:
             running.submit(replies, max_queue)
+            quietly = False
             while running:
-                if reply := running.apply(inbox.get()):
+                if reply := running.apply(self._waiter.get(inbox, quietly)):
                     yield reply
+                    quietly = streams  # A bar would erase the line that the reader is printing.
 
 
 async def _next_news(inbox: asyncio.Queue[News], most: int) -> list[News]:

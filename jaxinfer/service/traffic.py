@@ -133,9 +133,10 @@ class Running:
             self.close("error")
             raise
         if reply.finish_reason is not None:
-            ticket = self._tickets.pop(reply)
+            ticket = self._tickets[reply]
             ticket.observe(len(reply.job.prompt))
             ticket.leave(reply.finish_reason)
+            del self._tickets[reply]  # Last, so that `close` finds it after an interrupt.
         return reply
 
     def close(self, ending: Ending = "abort") -> None:

@@ -1,0 +1,117 @@
+"""Some or all of a model's tensors as arrays in memory, under their names in a checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
+import numpy as np
+
+from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
+from jaxinfer.checkpoints.experts import Lacking, Tensors
+from jaxinfer.checkpoints.families import FAMILIES
+from jaxinfer.checkpoints.families.family import Spelling
+from jaxinfer.checkpoints.layouts import TRANSFORMERS
+from jaxinfer.checkpoints.presenting import present
+from jaxinfer.checkpoints.quant_config import QuantConfig
+from jaxinfer.checkpoints.renaming import Names
+from jaxinfer.checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
+from jaxinfer.checks import one_line, show
+from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.drafter_config import MtpConfig
+
+_NAME = "the mapping"
+
+
+@dataclass(frozen=True)
+class _HeldTensor(StoredTensor):
+    """`offset` counts bytes into `values`, as it would into a file, so views can cut it up."""
+
+    values: Any = field(repr=False, compare=False)  # NumPy's or PyTorch's.
+
+    def _read_elements(self, start: int, count: int) -> np.ndarray:
+        start += self.offset // self.dtype.itemsize
+        part = self.values.reshape(-1)[start : start + count]
+        if not isinstance(part, np.ndarray):
+            part = part.cpu()
+            part = (part.float() if self.dtype.name == "bfloat16" else part).numpy()
+        return np.array(part, self.dtype)
+
+
+def open_mapping(
+    arrays: Mapping[str, Any], config: ModelConfig, head: MtpConfig | None
+) -> Checkpoint:
+    """A vision tower is skipped, and so is a multi-token prediction head unless `head` is given."""
+    if config.delta and config.delta.tiled_heads:
+        raise CheckpointError(
+            "this model's Gated DeltaNet heads are in GGUF's order, so a mapping cannot update it"
+        )
+    if odd := [name for name in arrays if not isinstance(name, str)]:
+        raise CheckpointError(f"{_NAME} must have tensors' names as keys, not {show(odd[0])}")
+    family = FAMILIES[config.family]
+    drafting = tuple(family.head.spelling.roots if family.head else ())
+    others = family.spelling.vision + drafting
+    trunk = _part(
+        {n: a for n, a in arrays.items() if not n.startswith(others)}, config, family.spelling
+    )
+    if config.tied_embeddings:
+        trunk = replace(trunk, tensors=_tied(dict(trunk.tensors)))
+    if head is None or family.head is None:
+        return trunk
+    own = {name: array for name, array in arrays.items() if name.startswith(drafting)}
+    return replace(trunk, mtp=_part(own, head.body, family.head.spelling))
+
+
+def _part(arrays: Mapping[str, Any], config: ModelConfig, spelling: Spelling) -> Checkpoint:
+    stored: Tensors = {name: _held(name, array) for name, array in arrays.items()}
+    # A few tensors may include no layer's, by which a file's root is known.
+    roots = (replace(spelling, roots={root: head}) for root, head in spelling.roots.items())
+    names = max(
+        (Names(config, one, ()) for one in roots),
+        key=lambda names: sum(names.ours(name) is not None for name in stored),
+    )
+
+    def given(index: int, block: BlockShape) -> BlockShape:
+        experts = names.theirs(f"model.layers.{index}.mlp.experts") + "."
+        absent = isinstance(block.mlp, MoeShape) and not any(n.startswith(experts) for n in stored)
+        return replace(block, mlp=None) if absent else block
+
+    blocks = tuple(given(*pair) for pair in enumerate(config.varied_blocks))
+    try:
+        tensors = present(
+            stored, replace(config, varied_blocks=blocks), spelling, names, QuantConfig()
+        )
+    except Lacking as lack:
+        raise CheckpointError(f"{_NAME} lacks tensor {str(lack)!r}") from None
+    return SafetensorsCheckpoint(
+        _NAME, "", Path(), config, {}, frozenset(), tensors, TRANSFORMERS, names
+    )
+
+
+def _held(name: str, array: Any) -> _HeldTensor:
+    """Reads one value, so that an array that has none is refused before any weight changes."""
+    dtype = str(getattr(array, "dtype", type(array).__name__)).removeprefix("torch.")
+    if dtype not in FLOATS:
+        raise CheckpointError(f"{_NAME}: {name!r} must be an array of floats, not {dtype}")
+    try:
+        # A JAX array is fetched now, since it may be one of the weights about to be overwritten.
+        values = array.detach() if hasattr(array, "detach") else np.asarray(array)
+        tensor = _HeldTensor(
+            tuple(values.shape), np.dtype(dtype), values.nbytes, Path(_NAME), 0, name, values
+        )
+        tensor._read_elements(0, 1)
+    except Exception as error:  # Each library has its own.
+        raise CheckpointError(f"{_NAME}: {name!r} cannot be read: {one_line(error)}") from None
+    return tensor
+
+
+def _tied(tensors: Tensors) -> Tensors:
+    """A state_dict lists the one matrix under both of its names."""
+    head = tensors.pop(HEAD, None)
+    if head is not None and not tensors.setdefault(EMBEDDING, head).equals(head):
+        raise head.fault("differs from the embedding, to which this model ties it")
+    return tensors

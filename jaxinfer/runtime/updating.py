@@ -1,0 +1,102 @@
+"""Writes new weights into a runner's buffers, with the programs that first filled them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.checkpoints import Checkpoint
+from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.runtime.loading import _load_weights, _StoredTensors
+from jaxinfer.runtime.models import DRAFTER
+from jaxinfer.runtime.packing import FLOATS, Source
+from jaxinfer.runtime.runner import DeviceRunner
+from jaxinfer.runtime.weights import Piece, Run, WeightLayout, names_in
+
+
+class Update(_StoredTensors):
+    """Tensors that are known to fit. Unless they must be `whole`, any pieces of the model will do.
+
+    Without `head`, a drafter keeps its own tensors.
+    """
+
+    def __init__(
+        self, layout: WeightLayout, target: Checkpoint, head: Checkpoint | None, whole: bool
+    ) -> None:
+        super().__init__(target, head)
+        self.name, self._layout = target.name, layout
+        given = _checked_names(layout, target, "", whole)
+        if head is not None:
+            given |= _checked_names(layout, head, DRAFTER, whole)
+        self.pieces = [piece for piece in layout.types if not given.isdisjoint(names_in(piece))]
+        if not self.pieces:
+            raise CheckpointError(f"{self.name} has none of the model's tensors")
+        for piece in self.pieces:
+            self.require(piece, "which is held in one array with a tensor that it has")
+        for spec in layout.specs:
+            for run in layout.pieces[spec] if not spec.coarse else ():
+                if isinstance(run, Run) and run.names[0] in given:
+                    self._check_formats(run)
+
+    def require(self, piece: Piece, why: str) -> None:
+        for name in names_in(piece):
+            own, drafts = name.removeprefix(DRAFTER), name.startswith(DRAFTER)
+            holder = self._drafter if drafts else self._target
+            if holder is None or own not in holder.tensors:
+                spelled = holder.spelled(own) if holder else repr(name)
+                raise CheckpointError(f"{self.name} lacks tensor {spelled}, {why}")
+
+    def matrix(self, name: str, source: Source) -> tuple[Any, ...]:
+        arrays = super().matrix(name, source)
+        if source.encoding in FLOATS:
+            return (arrays[0].astype(source.encoding, copy=False),)
+        return arrays
+
+    def write(self, runner: DeviceRunner) -> None:
+        """If this raises, the runner must take no step until these pieces are written again.
+
+        The state is given up meanwhile: the pool has taken the room that loading needs.
+        """
+        runner.suspend()
+        layout, leaves = self._layout, iter(runner.weights)
+        held = {p: [next(leaves) for _ in jax.tree.leaves(t)] for p, t in layout.types.items()}
+        chosen = {piece: self._buffers(piece, held[piece]) for piece in self.pieces}
+        try:
+            _load_weights(runner.plan.catalog, self, runner.executables, False, chosen)
+        finally:
+            runner.weights = tuple(leaf for each in (held | chosen).values() for leaf in each)
+        runner.resume()
+
+    def _buffers(self, piece: Piece, leaves: list[jax.Array]) -> list[jax.Array]:
+        """A vector frees its place for the new one. A run's are gone if a write failed."""
+        if isinstance(piece, WeightSpec):
+            if not leaves[0].is_deleted():
+                leaves[0].delete()
+            return leaves
+        return [
+            jnp.zeros(like.shape, like.dtype, device=like.sharding) if leaf.is_deleted() else leaf
+            for leaf, like in zip(leaves, jax.tree.leaves(self._layout.types[piece]), strict=True)
+        ]
+
+    def _check_formats(self, run: Run) -> None:
+        """Another float type is cast on the host, where that gives what a fresh load would."""
+        for name, source in zip(run.names, run.packing.sources, strict=True):
+            tensor = self._holder(name).tensors[name.removeprefix(DRAFTER)]
+            new, old = tensor.encoding, source.encoding
+            floats = new in FLOATS and old in FLOATS
+            if new == old or (floats and old in ("float32", source.format)):
+                continue
+            remedy = f"cast it to {old}, or load it" if floats else "load it"
+            raise tensor.fault(f"is {new}, and the model was loaded from {old}; {remedy} afresh")
+
+
+def _checked_names(layout: WeightLayout, new: Checkpoint, prefix: str, whole: bool) -> set[str]:
+    shapes = {
+        own: shape
+        for name, shape in layout.outline.shapes.items()
+        if name.startswith(DRAFTER) == bool(prefix)
+        if (own := name.removeprefix(prefix)) in new.tensors or whole
+    }
+    new.check_tensors(shapes)
+    return {prefix + name for name in shapes}

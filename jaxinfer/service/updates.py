@@ -1,0 +1,161 @@
+"""Replaces a loaded model's weights. What does not fit is refused before anything changes."""
+
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxinfer.checkpoints import Checkpoint, open_checkpoint
+from jaxinfer.checkpoints.in_memory import open_mapping
+from jaxinfer.checks import show
+from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.errors import CheckpointError, EngineError, OptionError
+from jaxinfer.models.drafter_config import MtpConfig
+from jaxinfer.options import check_option
+from jaxinfer.service.planning import ModelPlan, narrowed, tokenizer_of
+
+if TYPE_CHECKING:
+    from jaxinfer.runtime.updating import Update
+    from jaxinfer.runtime.weights import Piece
+
+logger = logging.getLogger("jaxinfer")
+
+WeightSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Updater:
+    """One update at a time. It remembers what a failed one left half written."""
+
+    def __init__(self, planned: ModelPlan | None, runner: Any) -> None:
+        self.latest: str | None = None  # The source of the last update.
+        self._planned, self._runner = planned, runner
+        self._turn = threading.Lock()
+        self._unwritten: Sequence[Piece] = ()
+
+    @property
+    def planned(self) -> ModelPlan:
+        assert self._planned is not None, "the service was not made by `open`"
+        return self._planned
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self._unwritten)
+
+    def weights(self) -> tuple[Any, ...]:
+        with self._turn:
+            if self.incomplete:
+                raise EngineError("update_weights failed midway, so the weights are incomplete")
+            return tuple(self._runner.weights)
+
+    def update(
+        self, source: WeightSource, revision: str | None, run: Callable[[Rewrite], None]
+    ) -> None:
+        update = _plan_update(self.planned, source, revision)
+
+        def write() -> None:
+            self._unwritten = update.pieces
+            update.write(self._runner)
+            self._unwritten, self.latest = (), update.name
+
+        with self._turn:
+            for piece in self._unwritten:
+                update.require(piece, "which a failed update left incomplete")
+            run(Rewrite(write))
+
+
+def _plan_update(planned: ModelPlan, source: WeightSource, revision: str | None) -> "Update":
+    """Changes nothing. Only a checkpoint must be whole."""
+    from jaxinfer.runtime.updating import Update
+
+    drafter = planned.plan.catalog.weights.drafter
+    own_head = drafter if isinstance(drafter, MtpConfig) and not planned.options.draft else None
+    if isinstance(source, Mapping):
+        if revision is not None:
+            raise OptionError("revision applies to a hub id, and not to a mapping")
+        new = open_mapping(source, planned.config, own_head)
+        head = new.mtp if isinstance(new.mtp, Checkpoint) else None
+        return Update(planned.plan.catalog.weights, new, head, whole=False)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if not isinstance(name, str):
+        raise OptionError(f"weights must be a checkpoint's name or a mapping, not {show(source)}")
+    revision = check_option("revision", revision)
+    # The headers alone come first, so that a model that cannot fit is not downloaded.
+    for weights in (False, True):
+        new = narrowed(open_checkpoint(name, revision, weights=weights), planned.options)
+        _check_settings(planned, new)
+    head = _head(new, own_head)
+    update = Update(planned.plan.catalog.weights, new, head, whole=True)
+    _check_text(planned, new)
+    if own_head and head is None:
+        logger.warning(
+            "%s has no multi-token prediction head, so the old one goes on drafting. "
+            "Output is unaffected.",
+            new.name,
+        )
+    return update
+
+
+def _check_settings(planned: ModelPlan, new: Checkpoint) -> None:
+    if new.config.context < (context := planned.plan.limits.context):
+        raise _misfit(new, "context", new.config.context, context)
+    for difference in _differences(new.config, planned.config):
+        raise _misfit(new, *difference)
+    ours = planned.plan.sizing.model.kv_dtype
+    if planned.options.kv_dtype is None and new.kv_dtype != ours:
+        raise _misfit(new, "kv_dtype", new.kv_dtype, ours)
+
+
+def _head(new: Checkpoint, loaded: MtpConfig | None) -> Checkpoint | None:
+    if loaded is None or new.mtp is None:
+        return None
+    if isinstance(new.mtp, CheckpointError):
+        raise new.mtp
+    for difference in _differences(new.mtp.drafter, loaded, "mtp"):
+        raise _misfit(new, *difference)
+    return new.mtp
+
+
+def _check_text(planned: ModelPlan, new: Checkpoint) -> None:
+    """The tokenizer and the defaults stay, so say where a fresh load would have had others."""
+    ours, theirs, old = planned.tokenizer, tokenizer_of(new), planned.asked.checkpoint
+    if ours and theirs and (token := ours.first_difference(theirs)) is not None:
+        raise CheckpointError(
+            f"{new.name} cannot replace these weights: its vocabulary differs, first at id {token}"
+        )
+    differs = {
+        "tokenizer or chat template": ours and theirs and ours.serialised() != theirs.serialised(),
+        "end tokens": new.eos_token_ids != planned.eos_token_ids,
+        "generation defaults": old and _defaults(new) != _defaults(old),
+    }
+    if kept := ", ".join(name for name in differs if differs[name]):
+        logger.warning("%s has its own %s; those of %s stay in use.", new.name, kept, planned.name)
+
+
+def _defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.generation_defaults | {"transformers_version": None}
+
+
+def _differences(new: Any, old: Any, path: str = "") -> Iterator[tuple[str, object, object]]:
+    """Each setting that the programs were compiled with and that differs."""
+    if dataclasses.is_dataclass(new) and type(new) is type(old):
+        for name in (field.name for field in dataclasses.fields(new) if field.name != "context"):
+            inner = f"{path}.{name}".lstrip(".")
+            yield from _differences(getattr(new, name), getattr(old, name), inner)
+    elif isinstance(new, tuple) and isinstance(old, tuple) and len(new) == len(old):
+        for index, (a, b) in enumerate(zip(new, old, strict=True)):
+            yield from _differences(a, b, f"{path}[{index}]")
+    elif isinstance(new, float) and isinstance(old, float):
+        if np.float32(new) != np.float32(old):  # All that GGUF keeps of them.
+            yield path, new, old
+    elif new != old:
+        yield path, new, old
+
+
+def _misfit(new: Checkpoint, key: str, theirs: object, ours: object) -> CheckpointError:
+    return CheckpointError(
+        f"{new.name} cannot replace these weights: its {key} is {show(theirs)}, not {show(ours)}"
+    )

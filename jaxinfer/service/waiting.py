@@ -1,0 +1,68 @@
+"""How a caller waits for the engine. Bars are drawn on its thread, so they land in its cell."""
+
+import logging
+import threading
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.progress import pulsing_bar
+
+logger = logging.getLogger("jaxinfer")
+
+_POLL_SECONDS = 0.2
+
+T = TypeVar("T")
+
+
+class Waiter:
+    def __init__(self, runner: object, shown: bool) -> None:
+        self._runner, self._shown = runner, shown
+        self._drawing = threading.Lock()  # Many threads may wait for one program.
+
+    def get(self, inbox: SimpleQueue[T], quietly: bool = False) -> T:
+        """The next item, under a bar for as long as the engine waits for the compiler."""
+        if quietly or not self._shown:
+            return inbox.get()
+        while True:
+            try:
+                return inbox.get(timeout=_POLL_SECONDS)
+            except Empty:
+                pass
+            if (name := self._compiling()) and not self._drawing.locked():
+                with self._drawing, pulsing_bar(f"compiling {name}", self._shown):
+                    while self._compiling() == name:
+                        try:
+                            return inbox.get(timeout=_POLL_SECONDS)
+                        except Empty:
+                            pass
+
+    def see_through(self, engine: Engine, rewrite: Rewrite) -> None:
+        """An interrupt withdraws it if it has not begun, and is otherwise held until it ends."""
+        try:
+            with pulsing_bar("updating the weights", self._shown):
+                engine.rewrite(rewrite)
+                rewrite.wake.get()
+        except KeyboardInterrupt as interrupt:
+            if rewrite.withdraw():
+                interrupt.add_note("The weights are unchanged.")
+                raise
+            _outlast(rewrite)
+            if rewrite.error is None:
+                interrupt.add_note("The update had begun, so it was completed.")
+                raise
+        if rewrite.error is not None:
+            raise rewrite.error
+
+    def _compiling(self) -> str | None:
+        return getattr(self._runner, "compiling", None)
+
+
+def _outlast(rewrite: Rewrite) -> None:
+    while not rewrite.ended:
+        try:
+            logger.warning("Some weights are already replaced, so the update will finish first.")
+            rewrite.wake.get()
+        except KeyboardInterrupt:
+            pass
