@@ -55,6 +55,7 @@ def tidily(load: Callable[[], T]) -> T:
         link: BaseException | None = error
         while link is not None:
             link.__traceback__, link = None, link.__context__
+        gc.collect()  # An interrupted wait leaves its futures in a cycle.
         if "RESOURCE_EXHAUSTED" in str(error.__cause__) and (names := [one.name for one in _open]):
             raise OptionError(
                 f"the device ran out of memory, and this process still holds {', '.join(names)}; "

@@ -1,5 +1,7 @@
 """The Python API's own logic, on a fake device."""
 
+import asyncio
+import itertools
 import signal
 import subprocess
 import sys
@@ -116,6 +118,49 @@ def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(llm, runner):
         signal.signal(signal.SIGINT, previous)
     assert len(llm.generate("a", GREEDY)[0].token_ids) == 8
     assert llm.stats()["cancelled"] == 2
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In finalisers.
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("use", ["generate", "stream"])
+def test_an_interrupt_at_any_point_frees_the_slots(llm, runner, use, stride):
+    """Python looks for signals as a function begins, and after one written in C."""
+    want = llm.generate("a", GREEDY)
+    runner.script = TOKENIZER.encode_bare("the cat")
+    endless = SamplingParams(temperature=0, ignore_eos=True, stop="cat", n=2)
+
+    for point in itertools.count(step=stride):
+        events = itertools.count()
+
+        def interrupt(frame, event, _, events=events, point=point):
+            if event in ("call", "c_return") and next(events) == point:
+                raise KeyboardInterrupt
+
+        before = llm.stats()["generated_tokens"]
+        try:
+            sys.setprofile(interrupt)
+            list(getattr(llm, use)("a", endless))
+            if sys.getprofile():
+                break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        llm.logits([1])  # The engine has now seen every cancellation.
+        assert llm.stats()["running"] == llm.stats()["waiting"] == 0, point
+        assert llm.stats()["generated_tokens"] - before < runner.limits.context - 10, point
+    runner.script = None
+    assert point > 100 and llm.generate("a", GREEDY) == want
+
+
+def test_it_works_inside_a_running_event_loop(llm):
+    async def cell():
+        beside = asyncio.create_task(asyncio.to_thread(llm.generate, "a", GREEDY))
+        text = "".join(delta.text for delta in llm.stream("a", GREEDY))
+        return text, llm.generate("a", GREEDY), await beside
+
+    text, *results = asyncio.run(cell())
+    assert results == [llm.generate("a", GREEDY)] * 2 and text == results[0][0].text
 
 
 def test_logits_stats_and_close(llm):

@@ -39,13 +39,14 @@ def write_gguf(
     parts: int = 1,
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, np.ndarray | None] | None = None,
+    seed: int = 0,
 ) -> Path:
     """Returns the first file. Matrices take `types` in turn. There is no tokenizer.
 
     `metadata` and `tensors` add or replace entries, and None removes one. A key that starts with
     a dot is the architecture's.
     """
-    rng, kinds = np.random.default_rng(0), itertools.cycle(types)
+    rng, kinds = np.random.default_rng(seed), itertools.cycle(types)
     head_dim = 128 if family == "qwen3" else HIDDEN // HEADS
     arrays: dict[str, tuple[Any, Any]] = {}
     for name, shape in _shapes(family, head_dim, tied, biases).items():
