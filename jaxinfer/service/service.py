@@ -123,17 +123,28 @@ class Service:
             logger.info("%s", line)
             if progress:
                 print(line, file=sys.stderr, flush=True)
-        return cls(
-            lifetime.tidily(partial(planning.load, planned, progress)),
-            planned.tokenizer,
-            name=planned.name,
-            eos_token_ids=planned.eos_token_ids,
-            defaults=defaults,
-            options=planned.options,
-            info=planned.plan.info(),
-            planned=planned,
-            progress=progress,
-        )
+        return lifetime.tidily(partial(cls._load, planned, defaults, progress))
+
+    @classmethod
+    def _load(
+        cls, planned: planning.ModelPlan, defaults: SamplingParams, progress: bool
+    ) -> "Service":
+        runner = planning.load(planned, progress)
+        try:
+            return cls(
+                runner,
+                planned.tokenizer,
+                name=planned.name,
+                eos_token_ids=planned.eos_token_ids,
+                defaults=defaults,
+                options=planned.options,
+                info=planned.plan.info(),
+                planned=planned,
+                progress=progress,
+            )
+        except KeyboardInterrupt:  # The engine's thread may have begun, and would keep it for good.
+            runner.close()
+            raise
 
     def prepare(
         self,

@@ -16,7 +16,7 @@ from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.errors import CheckpointError, EngineError, OptionError
 from jaxinfer.models.drafter_config import MtpConfig
 from jaxinfer.options import check_option
-from jaxinfer.service.planning import ModelPlan, narrowed, tokenizer_of
+from jaxinfer.service.planning import ModelPlan, defaults_of, narrowed, tokenizer_of
 
 if TYPE_CHECKING:
     from jaxinfer.runtime.updating import Update
@@ -84,9 +84,13 @@ def _plan_update(planned: ModelPlan, source: WeightSource, revision: str | None)
         raise OptionError(f"weights must be a checkpoint's name or a mapping, not {show(source)}")
     revision = check_option("revision", revision)
     # The headers alone come first, so that a model that cannot fit is not downloaded.
-    for weights in (False, True):
-        new = narrowed(open_checkpoint(name, revision, weights=weights), planned.options)
-        _check_settings(planned, new)
+    new = open_checkpoint(name, revision, weights=False)
+    unsettled = {key: getattr(planned.config, key) for key in ("tied_embeddings", "kv_scales")}
+    _check_settings(
+        planned, dataclasses.replace(new, config=dataclasses.replace(new.config, **unsettled))
+    )
+    new = narrowed(open_checkpoint(name, revision), planned.options)
+    _check_settings(planned, new)
     head = _head(new, own_head)
     update = Update(planned.plan.catalog.weights, new, head, whole=True)
     _check_text(planned, new)
@@ -129,14 +133,10 @@ def _check_text(planned: ModelPlan, new: Checkpoint) -> None:
     differs = {
         "tokenizer or chat template": ours and theirs and ours.serialised() != theirs.serialised(),
         "end tokens": new.eos_token_ids != planned.eos_token_ids,
-        "generation defaults": old and _defaults(new) != _defaults(old),
+        "generation defaults": old and defaults_of(new) != defaults_of(old),
     }
     if kept := ", ".join(name for name in differs if differs[name]):
         logger.warning("%s has its own %s; those of %s stay in use.", new.name, kept, planned.name)
-
-
-def _defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.generation_defaults | {"transformers_version": None}
 
 
 def _differences(new: Any, old: Any, path: str = "") -> Iterator[tuple[str, object, object]]:

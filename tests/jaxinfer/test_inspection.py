@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from jaxinfer import RequestError
+from jaxinfer import LLM, RequestError
 from jaxinfer.runtime.residuals import RESIDUALS
 from tests.support.families import VOCAB, oracle
 from tests.support.notebooks import GREEDY, PROMPT, answer, load, write
@@ -94,6 +94,18 @@ def test_hidden_states_are_transformers(models, kind):
         close(model.llm.hidden_states(PROMPT, [-1, 0]), np.stack([residuals[-1], residuals[0]]))
     assert beside.result() == answer(model.llm) == before
     assert RESIDUALS not in [program.name for program in programs]
+
+
+@pytest.mark.thorough
+def test_hidden_states_of_several_threads_share_launches(models):
+    model, prompts = models("qwen3_5"), [PROMPT[start:] for start in (0, 30, 60, 100)]
+    asked = [(prompt, layers) for prompt in prompts for layers in (None, [0, 1])]
+    with LLM(model.folder, dtype="float32", max_batch=4, max_context=256, spec="off") as llm:
+        with ThreadPoolExecutor(len(asked)) as threads:
+            together = list(threads.map(lambda pair: llm.hidden_states(*pair), asked))
+        assert llm.stats()["prefill_steps"] < 2 * (3 + 2 + 2 + 1)
+    for got, pair in zip(together, asked, strict=True):
+        close(got, model.llm.hidden_states(*pair))
 
 
 @families
