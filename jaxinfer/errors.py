@@ -17,6 +17,10 @@ class RequestError(JaxinferError, ValueError):
     """One request is invalid. Others are unaffected."""
 
 
+class RequestFault(RequestError):
+    """One request failed for a reason that says nothing of it, so another try may succeed."""
+
+
 class EngineError(JaxinferError):
     """The engine is closed or its device failed, so it can serve no request."""
 

@@ -13,7 +13,7 @@ from jaxinfer.engine.guide import Free, Guide, Masks
 from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.stream import Stream
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, RequestFault
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +109,6 @@ def _ask(stream: Stream, guided: _Guided, reply: list[int]) -> Masks | Free:
         raise
     except Exception as error:
         logger.error("A request's guide raised %s", type(error).__name__)
-        raise RequestError(
+        raise RequestFault(
             f"its constraint could not be applied: {type(error).__name__}"
         ) from error

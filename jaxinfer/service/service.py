@@ -98,6 +98,7 @@ class Service:
         progress: bool = True,
         sweep: bool = False,
         defaults: SamplingParams | None = None,
+        check: Callable[[planning.ModelPlan], None] = lambda _: None,  # Just before weights load.
     ) -> "Service":
         """Loads a hub id, path or recipe. `options` holds only those that the user set.
 
@@ -106,6 +107,7 @@ class Service:
         planned = planning.plan_model(model, options, random_weights=random_weights, sweep=sweep)
         defaults = _over(defaults or SamplingParams(), planned)
         planned = planning.fetch_weights(planned)
+        check(planned)
         for line in planning.start_up_lines(planned):
             logger.info("%s", line)
             if progress:

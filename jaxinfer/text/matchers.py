@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ from concurrent.futures import Future
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.checks import one_line
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, RequestFault
 from jaxinfer.text import grammar_trial
 from jaxinfer.text.grammars import Grammar
 from jaxinfer.text.tokenizer import Tokenizer
@@ -31,10 +32,6 @@ _LIMITS = LLParserLimits(
     max_grammar_size=500_000,
     verbose_errors=False,  # They would quote the reply.
 )
-
-
-class _NoVerdict(RequestError):
-    """The trial failed for a reason that says nothing of the grammar."""
 
 
 class Matchers:
@@ -86,8 +83,8 @@ class Matchers:
         try:
             with self._trials:
                 outcome = self._compile(grammar)
-        except _NoVerdict as error:
-            return str(error)
+        except RequestFault:
+            raise
         except RequestError as error:
             outcome = str(error)
         with self._lock:
@@ -157,13 +154,15 @@ def _after_trial(grammar: Grammar) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         problem = f"its trial could not run ({type(error).__name__})"
-        raise _NoVerdict(str(_refusal(grammar, problem))) from None
+        raise RequestFault(str(_refusal(grammar, problem))) from None
+    if -done.returncode in (signal.SIGINT, signal.SIGTERM):  # Sent to the whole process group.
+        raise RequestFault(str(_refusal(grammar, "its trial was interrupted")))
     if done.returncode < 0:
         seconds = grammar_trial.CPU_SECONDS
         raise _refusal(grammar, f"it is too deep or too large to compile in {seconds} seconds")
     if not done.stdout:
         problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise _NoVerdict(str(_refusal(grammar, problem)))
+        raise RequestFault(str(_refusal(grammar, problem)))
     result = json.loads(done.stdout)
     if "error" in result:
         raise _refusal(grammar, result["error"])

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from serve.cli import VERSION, cache
+from serve.cli.batch import batch
 from serve.cli.bench import bench
 from serve.cli.chat import chat
 from serve.cli.compile import compile_model
@@ -28,6 +29,7 @@ for name, command in {
     "serve": serve,
     "chat": chat,
     "generate": generate,
+    "batch": batch,
     "bench": bench,
 }.items():
     app.command(name)(one_line_errors()(command))

@@ -32,6 +32,12 @@ RandomWeights = Annotated[
         "such as Qwen3-8B.",
     ),
 ]
+WatchdogSeconds = Annotated[
+    float,
+    typer.Option(
+        min=0, max=1e6, help="A device that is silent for this long has failed; 0 is never."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 

@@ -31,8 +31,8 @@ _ONE_REPLY = [
     flag("include_stop_str_in_output", bool, "Keep the stop string that ended the reply."),
 ]
 _REPORTING = [
-    flag("logprobs", int, "Report logprobs, with this many alternatives. Needs --json."),
-    flag("prompt_logprobs", int, "The same for the prompt. Needs --json."),
+    flag("logprobs", int, "Report logprobs, with this many alternatives; generate needs --json."),
+    flag("prompt_logprobs", int, "The same for the prompt."),
     flag("echo", bool, "Put the prompt before the reply."),
     flag("n", int, "How many choices to generate."),
 ]

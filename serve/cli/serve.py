@@ -10,7 +10,14 @@ import typer
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Service
 from serve.access import KEY_VARIABLE, Access
-from serve.cli.options import Model, RandomWeights, flag, gather_flags, model_options
+from serve.cli.options import (
+    Model,
+    RandomWeights,
+    WatchdogSeconds,
+    flag,
+    gather_flags,
+    model_options,
+)
 from serve.running import Listening, close_or_exit, serve_until_stopped
 
 _default_flags = gather_flags(
@@ -55,12 +62,7 @@ def serve(
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="How long requests in progress get after a signal.")
     ] = 30,
-    watchdog_seconds: Annotated[
-        float,
-        typer.Option(
-            min=0, max=1e6, help="A device that is silent for this long has failed; 0 is never."
-        ),
-    ] = 300,
+    watchdog_seconds: WatchdogSeconds = 300,
     random_weights: RandomWeights = False,
 ) -> None:
     """Serve a model over gRPC and HTTP until SIGINT or SIGTERM."""

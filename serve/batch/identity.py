@@ -1,0 +1,83 @@
+"""All that decides a job's results, as JSON values, under the names that a refusal gives them."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.checkpoints import Checkpoint
+from jaxinfer.checkpoints.converted import MANIFEST, ConvertedCheckpoint
+from jaxinfer.checkpoints.quant_config import MODELOPT_FILE
+from jaxinfer.checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from jaxinfer.checks import show
+from jaxinfer.params import SamplingParams, with_defaults
+from jaxinfer.service import ModelPlan
+from serve.batch.fingerprints import Fingerprints, combined, fingerprint
+
+Identity = dict[str, Any]
+
+_DIGESTS = {
+    "input": "the input",
+    "weights": "the model's weights",
+    "config": "the model's config",
+    "tokenizer": "the model's tokenizer, chat template or end tokens",
+}
+
+
+def of_settings(planned: ModelPlan, flags: SamplingParams) -> Identity:
+    """Leaves out what cannot change a token: batch size, drafting, caches and the pool's size."""
+    info, tensors = planned.plan.info(), _checkpoint(planned).tensors.values()
+    is_packed = planned.options.quant or any(tensor.packed_as for tensor in tensors)
+    tokenizer = planned.tokenizer and planned.tokenizer.serialised()
+    described = json.dumps([tokenizer, sorted(planned.eos_token_ids)], sort_keys=True)
+    settings = {
+        **{name: info.get(name) for name in ("dtype", "kv_dtype", "kernels", "device", "mesh")},
+        # `info` counts the drafter's formats too.
+        "quant": planned.options.quant,
+        "expanded weights": bool(is_packed and info["expanded"]),
+        "max_context": planned.plan.limits.context,  # It cuts replies short, and refuses prompts.
+        "tokenizer": hashlib.sha256(described.encode()).hexdigest(),
+        **dataclasses.asdict(with_defaults(flags, planned.defaults)),
+    }
+    return json.loads(json.dumps(settings))
+
+
+def of_files(planned: ModelPlan, known: Mapping[str, Any]) -> tuple[Identity, Fingerprints]:
+    checkpoint = _checkpoint(planned)
+    weights, config = _weight_files(checkpoint), _config_files(checkpoint)
+    found = fingerprint(weights | config, known)
+    return {"weights": combined(weights, found), "config": combined(config, found)}, found
+
+
+def changes(then: Identity, now: Identity) -> list[str]:
+    """Among the parts that `now` has."""
+    return [
+        _DIGESTS.get(name) or f"{name} (from {_show(then.get(name))} to {_show(value)})"
+        for name, value in now.items()
+        if then.get(name) != value
+    ]
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else show(value)
+
+
+def _checkpoint(planned: ModelPlan) -> Checkpoint:
+    assert planned.asked.checkpoint is not None
+    return planned.asked.checkpoint
+
+
+def _weight_files(checkpoint: Checkpoint) -> set[Path]:
+    if isinstance(checkpoint, ConvertedCheckpoint):  # Loading holds each array to a checksum in it.
+        return {checkpoint.folder / MANIFEST}
+    return {part.path for tensor in checkpoint.tensors.values() for part in tensor.parts}
+
+
+def _config_files(checkpoint: Checkpoint) -> set[Path]:
+    """The other formats keep their config with their weights."""
+    if not isinstance(checkpoint, SafetensorsCheckpoint):
+        return set()
+    paths = (checkpoint.folder / name for name in (checkpoint.layout.config, MODELOPT_FILE))
+    return {path for path in paths if path.exists()}

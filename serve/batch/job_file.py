@@ -1,0 +1,94 @@
+"""The file beside the output that says which job it is. docs/batch.md defines the format."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from serve.batch.errors import JobError, file_errors
+
+VERSION = 1
+SUFFIX = ".job.json"
+
+_SEED_DIGITS = 16
+
+
+class Damaged(Exception):
+    """The job file is there, and cannot be understood."""
+
+
+@dataclass(frozen=True)
+class JobFile:
+    seed: int
+    model: str  # Its name when the job began, which lines may go on using after it has moved.
+    identity: dict[str, Any]  # All that decides the results. What is unset is left out.
+    files: dict[str, Any]  # Digests of the model's files, to spare reading them again.
+    software: dict[str, str]
+
+    @property
+    def tag(self) -> str:
+        """In every record. It holds the seed, so that a damaged job file can be made again."""
+        check = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()
+        return f"{self.seed:0{_SEED_DIGITS}x}{check[:16]}"
+
+
+def seed_in(tag: str) -> int:
+    return int(tag[:_SEED_DIGITS], 16)
+
+
+def path_beside(output: Path) -> Path:
+    return output.with_name(output.name + SUFFIX)
+
+
+def read(path: Path) -> JobFile | None:
+    """None if there is none."""
+    with file_errors("read", path):
+        if not path.exists():
+            return None
+        data = path.read_bytes()
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Damaged from None
+    match values:
+        case {"version": int(version)} if version > VERSION:
+            raise JobError(
+                f"{path} has version {version}, which needs a newer jaxinfer; "
+                f"this one reads up to {VERSION}"
+            )
+        case {
+            "version": int(),
+            "seed": str(seed),
+            "model": str(model),
+            "identity": dict(identity),
+            "files": dict(files),
+            "software": dict(software),
+        } if seed.isdecimal() and len(seed) <= 20:
+            return JobFile(int(seed), model, identity, files, software)
+    raise Damaged
+
+
+def write(path: Path, job: JobFile) -> None:
+    """Whole or not at all, and on the disk before any record is. Needs the output's lock."""
+    # The seed is text, since many tools would round so large a number.
+    values = {"version": VERSION, **dataclasses.asdict(job), "seed": str(job.seed)}
+    partial = path.with_name(path.name + ".partial")
+    with file_errors("write", path):
+        try:
+            with partial.open("w", encoding="ascii") as file:
+                file.write(json.dumps(values, indent=1) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,144 @@
+"""The output: read to find what is done, locked, and only ever added to by whole lines."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from serve.batch import records
+from serve.batch.errors import RESUME, JobError, file_errors
+from serve.http import wire
+
+Stamp = tuple[int, int] | None  # Size and time of the last change. None if it is empty or absent.
+
+_SYNC_SECONDS = 5.0  # A power cut costs this much work. A kill costs none that was written.
+
+
+class Tally:
+    """The numbers of the entries that have a record, at a bit each."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.done = self.failed = 0
+        self._bits = bytearray(total // 8 + 1)
+
+    def __contains__(self, number: object) -> bool:
+        return isinstance(number, int) and bool(self._bits[number // 8] >> number % 8 & 1)
+
+    def add(self, number: int, failed: bool) -> None:
+        self._bits[number // 8] |= 1 << number % 8
+        self.done += 1
+        self.failed += failed
+
+
+def look_at(path: Path) -> Stamp:
+    """Refuses an output that another job holds, or that cannot be written. Changes nothing."""
+    with file_errors("write", path):
+        if not path.parent.is_dir():
+            raise JobError(f"cannot write {path}: there is no folder {path.parent}")
+        exists = path.exists()
+        if exists and not stat.S_ISREG(path.stat().st_mode):
+            raise JobError(f"{path} is not a plain file, and a job reads its output to resume")
+        if not os.access(path if exists else path.parent, os.W_OK):
+            raise JobError(f"cannot write {path}: Permission denied")
+        if not exists:
+            return None
+        with path.open("rb") as file:
+            _lock(path, file.fileno(), fcntl.LOCK_SH)
+            return _stamp(file.fileno())
+
+
+def first_tag(path: Path) -> str | None:
+    with file_errors("read", path), path.open("rb") as file:
+        receipt = records.receipt(file.readline())
+    return receipt and receipt.tag
+
+
+def count_records(path: Path, tag: str, tally: Tally) -> int:
+    """Adds them to `tally`, and returns the length of the whole lines. What follows is torn."""
+    length = 0
+    with file_errors("read", path), path.open("rb") as file:
+        for line, data in enumerate(file, 1):
+            if not data.endswith(b"\n"):
+                break
+            length += len(data)
+            if not data.strip():
+                continue
+            receipt = records.receipt(data)
+            if receipt is None or receipt.tag != tag or not 1 <= receipt.number <= tally.total:
+                raise JobError(f"line {line} of {path} is no record of this job; remove it")
+            if receipt.number in tally:
+                raise JobError(f"line {line} of {path} repeats an earlier record; remove it")
+            tally.add(receipt.number, receipt.failed)
+    return length
+
+
+class Writer:
+    def __init__(self, path: Path, descriptor: int, length: int) -> None:
+        self._path = path
+        self._descriptor = descriptor
+        self._length = length
+        self._synced = time.monotonic()
+
+    def add(self, record: records.Record) -> None:
+        """Unbuffered. If the whole line cannot be written, none of it stays."""
+        data = memoryview(wire.encode(record) + b"\n")
+        with file_errors("write", self._path, RESUME):
+            try:
+                written = 0
+                while written < len(data):
+                    # At its own offset, so that it never lands after part of a line that failed.
+                    written += os.pwrite(self._descriptor, data[written:], self._length + written)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.ftruncate(self._descriptor, self._length)
+                raise
+        self._length += len(data)
+
+    def sync_if_due(self) -> None:
+        if time.monotonic() - self._synced >= _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        with file_errors("write", self._path, RESUME):
+            os.fsync(self._descriptor)
+            status = os.fstat(self._descriptor)
+        if not status.st_nlink:
+            raise JobError(f"{self._path} was removed or replaced while the job was writing it")
+        self._synced = time.monotonic()
+
+
+@contextlib.contextmanager
+def writing(path: Path, seen: Stamp, length: int) -> Iterator[Writer]:
+    """Locks an output that is still as it was `seen`, and goes on after its first `length` bytes.
+
+    The lock is the kernel's, so it ends with the process, however that ends.
+    """
+    with file_errors("write", path):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        with file_errors("write", path):
+            _lock(path, descriptor, fcntl.LOCK_EX)
+            if _stamp(descriptor) != seen:
+                raise JobError(f"something else wrote to {path} while the model was loading")
+            os.ftruncate(descriptor, length)
+        yield Writer(path, descriptor, length)
+    finally:
+        os.close(descriptor)
+
+
+def _lock(path: Path, descriptor: int, kind: int) -> None:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise JobError(f"another job is writing {path}") from None
+    except OSError as error:
+        raise JobError(f"cannot lock {path}: {error.strerror}; write to another disk") from None
+
+
+def _stamp(descriptor: int) -> Stamp:
+    status = os.fstat(descriptor)
+    return (status.st_size, status.st_mtime_ns) if status.st_size else None

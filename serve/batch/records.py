@@ -1,0 +1,63 @@
+"""The lines of the output, in the shape of OpenAI's batch output.
+
+A record's `id` holds its job's tag and its entry's number, so the output alone says what is done.
+"""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from serve.batch.entries import Entry, Fault
+from serve.http.errors import ApiError
+
+Record = dict[str, Any]
+
+_ID = re.compile(r"batch_req_([0-9a-f]{32})_([0-9]{1,18})")
+
+
+class Receipt(NamedTuple):
+    tag: str
+    number: int
+    failed: bool
+
+
+def answered(tag: str, entry: Entry, body: dict[str, Any]) -> Record:
+    return _record(tag, entry, _response(tag, entry, 200, body), None)
+
+
+def refused(tag: str, entry: Entry, error: ApiError) -> Record:
+    """Has the response that the HTTP route gives, and `error` too, so one test finds any fault."""
+    response = _response(tag, entry, error.status, error.openai())
+    details = _error(entry, error.code or "invalid_request", str(error), error.param)
+    return _record(tag, entry, response, details)
+
+
+def unread(tag: str, entry: Entry, fault: Fault) -> Record:
+    return _record(tag, entry, None, _error(entry, fault.code, fault.message, None))
+
+
+def receipt(line: bytes) -> Receipt | None:
+    """None if the line is no record."""
+    try:
+        record = json.loads(line)
+        found = _ID.fullmatch(record["id"])
+        return Receipt(found[1], int(found[2]), record["error"] is not None) if found else None
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return None
+
+
+def _record(tag: str, entry: Entry, response: Record | None, error: Record | None) -> Record:
+    return {
+        "id": f"batch_req_{tag}_{entry.number}",
+        "custom_id": entry.custom_id,
+        "response": response,
+        "error": error,
+    }
+
+
+def _response(tag: str, entry: Entry, status: int, body: dict[str, Any]) -> Record:
+    return {"status_code": status, "request_id": f"req_{tag}_{entry.number}", "body": body}
+
+
+def _error(entry: Entry, code: str, message: str, param: str | None) -> Record:
+    return {"code": code, "message": message, "param": param, "line": entry.line}

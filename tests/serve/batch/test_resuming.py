@@ -1,0 +1,245 @@
+"""A job that is stopped, and what may and may not change before it goes on."""
+
+import errno
+import fcntl
+import itertools
+import json
+import os
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from jaxinfer.conversion import convert
+from jaxinfer.runtime import Plan
+from jaxinfer.text import matchers
+from serve.batch import fingerprints
+from tests.support.batch_jobs import mixed_lines, read_records, results
+from tests.support.gguf_files import write_gguf
+
+LINES = [*mixed_lines(10, max_tokens=4), {"custom_id": "r1", "prompt": "repeated"}, 5]
+
+
+@pytest.fixture
+def half_done(batch, files):
+    """Leaves five of a job's records, and gives what all of them were."""
+
+    def run(*flags, **keywords):
+        assert batch(*flags, **{"lines": LINES} | keywords).status == 0
+        expected = results(files.output)
+        files.output.write_bytes(b"".join(files.output.read_bytes().splitlines(True)[:5]))
+        return expected
+
+    return run
+
+
+@pytest.fixture
+def refused(batch, files):
+    """Runs a command that must be refused before weights load, and must leave the files alone."""
+
+    def contents():
+        return [path.exists() and path.read_bytes() for path in (files.output, files.job)]
+
+    def run(*flags, **keywords):
+        before, done = contents(), batch(*flags, **keywords)
+        assert (done.status, done.runner, contents()) == (1, None, before)
+        return done.err
+
+    return run
+
+
+def test_cut_anywhere_the_output_is_completed(batch, files):
+    assert batch(lines=LINES).status == 0
+    expected, data = results(files.output), files.output.read_bytes()
+    first = data.index(b"\n") + 1
+    for length in (0, 9, first - 1, first, len(data) // 2, len(data) - 1):
+        files.output.write_bytes(data[:length])
+        assert batch().status == 0
+        assert results(files.output) == expected
+        assert files.output.read_bytes().startswith(data[: data.rfind(b"\n", 0, length) + 1])
+
+
+def test_only_what_is_missing_runs_and_a_finished_job_loads_nothing(batch, files):
+    batch("--max-tokens=2", lines=["x"] * 9)
+    files.output.write_bytes(b"".join(files.output.read_bytes().splitlines(True)[2:]))
+    run = batch("--max-tokens=2")
+    assert len(run.runner.arguments("start")) == 2 and "resuming with 7 of 9" in run.err
+    data, run = files.output.read_bytes(), batch("--max-tokens=2")
+    assert (run.status, run.runner, files.output.read_bytes()) == (0, None, data)
+    assert "nothing left to do" in run.err
+
+
+def test_a_torn_job_file_is_made_again_only_for_the_same_job(batch, files, half_done, refused):
+    expected, whole = half_done(), files.job.read_bytes()
+    files.job.write_bytes(whole[:50])
+    assert "is damaged" in refused("--top-k=5")
+    assert batch().status == 0
+    assert (results(files.output), files.job.read_bytes()) == (expected, whole)
+
+
+def test_a_job_with_no_results_starts_afresh(batch, files, half_done):
+    half_done()
+    files.output.unlink()
+    assert batch("--max-tokens=1", lines=["other"]).status == 0
+    files.output.write_bytes(b"")
+    files.job.write_bytes(b'{"vers')
+    assert batch("--max-tokens=1").status == 0 and len(read_records(files.output)) == 1
+
+
+def test_changed_settings_are_refused_by_name(half_done, refused, monkeypatch):
+    half_done("--job-seed=1")
+    for flag, words in {
+        "--dtype=float32": "dtype (from 'bfloat16' to 'float32')",
+        "--quant=q8_0": "quant (from unset to 'q8_0')",
+        "--kv-dtype=fp8": "kv_dtype (from 'bfloat16' to 'fp8')",
+        "--max-context=256": "max_context (from 512 to 256)",
+        "--top-p=0.5": "top_p (from unset to 0.5)",
+        "--chat": "chat (from False to True)",
+        "--job-seed=2": "job_seed (from 1 to 2)",
+        "--served-model-name=x": "served_model_name (from unset to ['x'])",
+    }.items():
+        assert words in refused(flag)
+    info = Plan.info
+    for name, value in {"mesh": "tp=2", "device": "TPU v9", "kernels": "other"}.items():
+        monkeypatch.setattr(Plan, "info", lambda plan, more={name: value}: info(plan) | more)
+        err = refused()
+        assert f"change in {name} (from" in err and f"to {value!r})" in err
+
+
+def test_a_changed_input_is_refused_and_one_saved_again_is_not(batch, files, half_done, refused):
+    expected = half_done()
+    for lines in (LINES[:-1], [*LINES, "more"], LINES[::-1], [*LINES[:-1], 6]):
+        assert "change in the input" in refused(lines=lines)
+    files.input.write_text(json.dumps(LINES, indent=2), encoding="utf-16", newline="\r\n")
+    assert batch().status == 0 and results(files.output) == expected
+
+
+def flip_a_bit(path, at=-1001):
+    """Keeps the size and the time, as `cp -p` of a fine-tune could."""
+    before, data = path.stat(), bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_changed_model_is_refused(model, tmp_path, half_done, refused):
+    own = shutil.copytree(model, tmp_path / "model")
+    half_done(model=own)
+    flip_a_bit(own / "model.safetensors")
+    assert "change in the model's weights" in refused(model=own)
+    flip_a_bit(own / "model.safetensors")
+    config = json.loads((own / "config.json").read_text()) | {"rope_theta": 5.0}
+    for name, text, words in [
+        ("config.json", json.dumps(config), "the model's config"),
+        ("chat_template.jinja", "{{ messages }}", "chat template"),
+        ("generation_config.json", '{"top_k": 3}', "top_k (from unset to 3)"),
+    ]:
+        (own / name).write_text(text)
+        assert words in refused(model=own)
+
+
+def test_gguf_and_converted_weights_are_told_apart(model, tmp_path, files, half_done, refused):
+    lines = [{"prompt": [5, 6], "max_tokens": 1}] * 6
+    half_done(model=(gguf := write_gguf(tmp_path / "m.gguf")), lines=lines)
+    flip_a_bit(gguf)
+    assert "change in the model's weights" in refused(model=gguf)
+
+    files.output.unlink()
+    own = shutil.copytree(model, tmp_path / "model")
+    convert(str(own), tmp_path / "a", {})
+    flip_a_bit(own / "model.safetensors")
+    convert(str(own), tmp_path / "b", {})
+    half_done(model=tmp_path / "a", lines=lines)
+    assert "change in the model's weights" in refused(model=tmp_path / "b")
+
+
+def test_what_cannot_change_tokens_may_change(batch, model, tmp_path, files, half_done):
+    lines = [{"prompt": f"x{i}", "model": str(model), "max_tokens": 4} for i in range(9)]
+    expected, moved = half_done(lines=lines), shutil.copytree(model, tmp_path / "moved")
+    flags = ["--max-batch=2", "--spec=ngram", "--k=2", "--no-prefix-cache"]
+    assert batch(*flags, f"--cache-dir={tmp_path / 'cache'}", model=moved).status == 0
+    assert results(files.output) == expected
+
+
+def test_weights_that_have_not_been_touched_are_not_read_again(batch, half_done, monkeypatch):
+    half_done()
+    monkeypatch.delattr(fingerprints, "read_bytes")
+    assert batch().status == 0
+
+
+def test_files_that_are_not_this_jobs_are_left_alone(files, half_done, refused, tmp_path):
+    half_done()
+    data, job = files.output.read_bytes(), json.loads(files.job.read_text())
+    for extra, words in [(b"notes\n", "no record of this job"), (data, "repeats an earlier")]:
+        files.output.write_bytes(data + extra)
+        assert f"line 6 of {files.output}" in (err := refused()) and words in err
+    files.output.write_bytes(data)
+    files.job.write_text(json.dumps(job | {"seed": "1"}))
+    assert "line 1 of" in refused()
+    files.job.write_text(json.dumps({"version": 2}))
+    assert "needs a newer jaxinfer" in refused()
+    files.job.unlink()
+    assert "has no job file" in refused()
+    (tmp_path / "link").symlink_to(files.input)
+    assert "is the input too" in refused(output=tmp_path / "link")
+    assert "there is no folder" in refused(output=tmp_path / "none" / "out")
+    assert "not a plain file" in refused(output=tmp_path)
+    assert "not a plain file" in refused(source=tmp_path)
+    assert "No such file" in refused(source=tmp_path / "none")
+
+
+def test_a_job_that_takes_the_output_while_the_model_loads_wins(batch, files):
+    with files.output.open("wb", buffering=0) as other:
+        run = batch(lines=LINES, on_call=lambda *_: fcntl.flock(other, fcntl.LOCK_EX))
+        assert run.status == 1 and "another job is writing" in run.err
+        fcntl.flock(other, fcntl.LOCK_UN)
+        run = batch(on_call=lambda *_: other.write(b"theirs\n"))
+    assert run.status == 1 and "something else wrote" in run.err
+    assert files.output.read_bytes() == b"theirs\n" and not files.job.exists()
+
+
+def test_a_full_disk_loses_nothing(batch, files, half_done, monkeypatch):
+    expected, before = half_done(), files.output.read_bytes()
+    room, write = len(before) + 2000, os.pwrite
+
+    def write_what_fits(descriptor, data, offset):
+        if offset >= room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(descriptor, data[: min(100, room - offset)], offset)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", write_what_fits)
+        run = batch()
+    assert run.status == 1 and "No space left on device; the same command resumes" in run.err
+    assert files.output.read_bytes().startswith(before) and len(read_records(files.output)) < 12
+    assert batch().status == 0 and results(files.output) == expected
+
+
+def test_an_engine_failure_is_not_a_result(batch, files, tmp_path):
+    steps, lines = itertools.count(), list(mixed_lines(30, max_tokens=4))
+
+    def fail(method, _):
+        if method == "decode" and next(steps) == 20:
+            raise RuntimeError("the device is lost")
+
+    run = batch("--job-seed=1", lines=lines, slots=2, step_delay=0.002, on_call=fail)
+    assert run.status == 1 and "the device is lost; the same command resumes" in run.err
+    assert 0 < len(found := read_records(files.output)) < 30
+    assert not any(record["error"] for record in found)
+    assert batch().status == batch("--job-seed=1", output=tmp_path / "calm").status == 0
+    assert results(files.output) == results(tmp_path / "calm")
+
+
+@pytest.mark.parametrize("status", [1, -15])
+def test_a_fault_that_may_pass_leaves_one_request_for_later(batch, files, monkeypatch, status):
+    lines = ["a", {"prompt": "b", "guided_regex": "x+"}, "c"]
+    died = SimpleNamespace(returncode=status, stdout=b"", stderr=b"MemoryError")
+    with monkeypatch.context() as patch:
+        broken = {**vars(subprocess), "run": lambda *_, **__: died}
+        patch.setattr(matchers, "subprocess", SimpleNamespace(**broken))
+        run = batch("--max-tokens=2", lines=lines)
+    assert run.status == 1 and "line 2 has no result yet" in run.log
+    assert [custom_id for custom_id, _, _ in results(files.output)] == ["line-1", "line-3"]
+    assert batch("--max-tokens=2").status == 0
+    assert [error for _, error, _ in results(files.output)] == [None] * 3
