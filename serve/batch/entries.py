@@ -112,7 +112,7 @@ def _parse(file: InputFile, text: str) -> tuple[Any, Fault | None]:
         fault = Fault("invalid_encoding", f"the line is not {encoding}; save the file as UTF-8")
         return text if file.is_text else _salvage(text), fault
     if file.is_text:
-        return text, None
+        return text.rstrip(" \t"), None  # No editor shows it, and it would change the reply.
     try:
         value = wire.parse(text.encode(), "the line")
     except ApiError as error:

@@ -103,7 +103,7 @@ class InputFile:
             return json_stream.sequence if first == "{" else _lines
         if self._opens_with_a_message():
             return json_stream.sequence if first in ("[", "[{") else _lines
-        another_follows = second.startswith(("[", "{", '"')) and not first.endswith(("[", "{", ","))
+        another_follows = second.startswith(tuple('[{"')) and not first.endswith(tuple("[{,:"))
         return _lines if another_follows else json_stream.elements
 
     def _opens_with_a_message(self) -> bool:

@@ -89,8 +89,8 @@ def test_an_array_is_streamed_and_knows_its_lines(opened):
 
 
 def test_a_text_file_has_a_prompt_a_line(opened):
-    prompts = ['"Quoted"', "  42 is {it} ", "[INST] hi", "a\u2028b"]
-    assert values(opened("\r\n\r\n".join(prompts).encode("utf-16"), "p.TXT")) == prompts
+    prompts = ['"Quoted"', "  42 is {it}", "[INST] hi", "a\u2028b"]
+    assert values(opened(" \r\n\r\n".join(prompts).encode("utf-16"), "p.TXT")) == prompts
     assert values(opened('{"a": 1}\nb', form=Format.TEXT)) == ['{"a": 1}', "b"]
     assert values(opened('b\n{"a": 1}', "p.txt", Format.JSON)) == ["invalid_json_line", {"a": 1}]
 

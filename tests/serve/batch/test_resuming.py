@@ -139,6 +139,7 @@ def test_a_changed_model_is_refused(model, tmp_path, half_done, refused):
         assert words in refused(model=own)
 
 
+@pytest.mark.thorough
 def test_gguf_and_converted_weights_are_told_apart(model, tmp_path, files, half_done, refused):
     lines = [{"prompt": [5, 6], "max_tokens": 1}] * 6
     half_done(model=(gguf := write_gguf(tmp_path / "m.gguf")), lines=lines)

@@ -1,5 +1,7 @@
-"""Jobs as processes."""
+"""Jobs that are interrupted or killed."""
 
+import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -27,29 +29,61 @@ main()
 """
 
 
+@pytest.fixture
+def completes(batch, files, tmp_path):
+    """Writes an input. Call the result to check that a job on it, once stopped, can finish."""
+    write_lines(files.input, mixed_lines(60, max_tokens=4))
+
+    def check():
+        assert 0 < files.output.read_bytes().count(b"\n") < 60
+        assert batch().status == 0
+        assert batch("--job-seed", job_seed(files.output), output=tmp_path / "calm").status == 0
+        assert results(files.output) == results(tmp_path / "calm")
+
+    return check
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_job_between_records(batch, files, completes, number):
+    steps = itertools.count()
+
+    def interrupt(method, _):
+        if method == "decode" and next(steps) == 15:
+            os.kill(os.getpid(), number)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        run = batch(slots=1, step_delay=0.01, on_call=interrupt)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert run.status == 128 + number
+    assert f"stopped with {len(read_records(files.output))} of 60 done" in run.err
+    completes()
+
+
 @pytest.mark.slow
-def test_signals_stop_a_job_that_holds_its_output_until_then(batch, model, files, tmp_path):
-    write_lines(files.input, mixed_lines(150, max_tokens=4))
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [
+        (signal.SIGKILL, -9),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.thorough),
+        pytest.param(signal.SIGTERM, 143, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_process_holds_its_output_until_it_ends(batch, model, files, completes, number, status):
     arguments = ["batch", model, "-i", files.input, "-o", files.output]
-    done = 0
-    for number, status in [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]:
-        command = [sys.executable, "-c", SLOW_FAKE, *arguments]
-        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                wait_for_lines(files.output, done + 3, [process])
-                second = batch()
-                assert second.runner is None and "another job is writing" in second.err
-                process.send_signal(number)
-                err = process.communicate(timeout=30)[1]
-            finally:
-                process.kill()
-        assert process.returncode == status and "Traceback" not in err
-        if number != signal.SIGKILL:
-            done = len(read_records(files.output))
-            assert done < 100 and f"stopped with {done} of 150 done" in err
-    assert batch().status == 0
-    assert batch("--job-seed", job_seed(files.output), output=tmp_path / "calm").status == 0
-    assert results(files.output) == results(tmp_path / "calm")
+    command = [sys.executable, "-c", SLOW_FAKE, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for_lines(files.output, 3, [process])
+            second = batch()
+            assert second.runner is None and "another job is writing" in second.err
+            process.send_signal(number)
+            err = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == status and "Traceback" not in err
+    completes()
 
 
 @pytest.mark.slow
