@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
+from jaxinfer.checkpoints.windows import read_window
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import ModelConfig
@@ -52,6 +53,10 @@ class Checkpoint:
     def read_encoded(self, name: str) -> tuple[np.ndarray, ...]:
         """The arrays of a matrix's encoding."""
         return self._tensor(name).read_encoded()
+
+    def read_window(self, name: str, rows: slice, columns: slice) -> tuple[np.ndarray, ...]:
+        """Those arrays, cut to a window that is not empty and splits no block of the encoding."""
+        return read_window(self._tensor(name), rows, columns)
 
     @property
     def expanded(self) -> Mapping[str, str]:

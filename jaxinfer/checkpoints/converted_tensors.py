@@ -60,6 +60,13 @@ def array_types(encoding: str, shape: tuple[int, ...]) -> list[ArrayType]:
     return [*types, ((n,), scale)] if encoding in ("fp8", "nvfp4", "nvfp4_ggml") else types
 
 
+def column_step(encoding: str) -> int:
+    """The columns that a row's arrays can only hold together."""
+    if encoding == "fp8_block":
+        return 32
+    return max(values for values, _ in _BLOCKS.get(encoding, [(1, 1)]))
+
+
 def checksums(array: np.ndarray) -> list[int]:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return [zlib.crc32(data[start : start + SPAN]) for start in range(0, len(data), SPAN)]
