@@ -55,7 +55,7 @@ class Checkpoint:
         return self._tensor(name).read_encoded()
 
     def read_window(self, name: str, rows: slice, columns: slice) -> tuple[np.ndarray, ...]:
-        """Those arrays, cut to a window that is not empty and splits no block of the encoding."""
+        """Those arrays, cut to a window that splits no block of the encoding. Reads little else."""
         return read_window(self._tensor(name), rows, columns)
 
     @property

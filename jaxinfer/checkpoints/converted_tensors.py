@@ -97,11 +97,31 @@ class _Array:
         width = self.nbytes // self.shape[0]
         first, last = start * width // SPAN, -(-stop * width // SPAN)
         offset = first * SPAN
-        raw = read_bytes(self.path, offset, min(last * SPAN, self.nbytes) - offset)
+        wanted = self._spans(first, last)[start * width - offset : stop * width - offset]
+        return wanted.view(self.dtype).reshape(stop - start, *self.shape[1:])
+
+    def read_window(self, rows: slice, columns: slice = slice(None)) -> np.ndarray:
+        """Reads each span once, and keeps only the window."""
+        width, size = self.nbytes // self.shape[0], self.dtype.itemsize
+        left, right, _ = columns.indices(width // size)
+        window = np.empty((rows.stop - rows.start, (right - left) * size), np.uint8)
+        start, stop = rows.start * width, rows.stop * width
+        done, rest = 0, np.empty(0, np.uint8)  # A row that the last span left unfinished.
+        for span in range(start // SPAN, -(-stop // SPAN)):
+            raw = self._spans(span, span + 1)[max(start - span * SPAN, 0) : stop - span * SPAN]
+            raw = np.concatenate([rest, raw]) if rest.size else raw
+            count = raw.size // width
+            whole, rest = raw[: count * width].reshape(count, width), raw[count * width :]
+            window[done : done + count] = whole[:, left * size : right * size]
+            done += count
+        values = window.view(self.dtype)
+        return values if len(self.shape) > 1 else values[:, 0]
+
+    def _spans(self, first: int, last: int) -> np.ndarray:
+        raw = read_bytes(self.path, first * SPAN, min(last * SPAN, self.nbytes) - first * SPAN)
         if tuple(checksums(raw)) != self.checksums[first:last]:
             raise CheckpointError(f"{self.path} is damaged: it does not match its checksum")
-        wanted = raw[start * width - offset : stop * width - offset]
-        return wanted.view(self.dtype).reshape(stop - start, *self.shape[1:])
+        return raw
 
 
 @dataclass(frozen=True)

@@ -60,14 +60,14 @@ class GgufTensor(StoredTensor):
         if self.packed_as is None:
             return super().read_encoded()
         blocks = self.read_rows(slice(0, self._rows))
-        return (blocks, self._gains()) if self.packed_as == "nvfp4_ggml" else (blocks,)
+        return (blocks, self.gains()) if self.packed_as == "nvfp4_ggml" else (blocks,)
 
     def read(self) -> np.ndarray:
         """The values. Expanding needs a few megabytes beside the result, whatever its size."""
         if self.quantised_as is None:
             return self.read_rows(slice(0, self._rows)).view(self.dtype).reshape(self.shape)
         values = np.empty((self._rows, self.shape[-1]), self.dtype)
-        gains = None if self.scale is None else self._gains()[:, None]
+        gains = None if self.scale is None else self.gains()[:, None]
         for rows in row_pieces(self._rows, self.shape[-1], self.interleaved_rows):
             piece = gguf.quants.dequantize(self.read_rows(rows), self.ggml_type)
             values[rows] = piece if gains is None else piece * gains[rows]
@@ -81,9 +81,9 @@ class GgufTensor(StoredTensor):
             raw = raw.reshape(-1, self.interleaved_rows // 2, 2, width).swapaxes(1, 2)
         return raw.reshape(count, width)
 
-    def _gains(self) -> np.ndarray:
+    def gains(self, rows: slice = slice(None)) -> np.ndarray:
         scales = np.ones(1, np.float32) if self.scale is None else self.scale.read_finite()
-        return np.repeat(scales, self._rows // scales.size)
+        return scales.ravel()[np.arange(*rows.indices(self._rows)) // (self._rows // scales.size)]
 
     @property
     def _rows(self) -> int:

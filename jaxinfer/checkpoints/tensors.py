@@ -120,5 +120,9 @@ def read_bytes(path: Path, offset: int, count: int, opener: Opener = open_file) 
     with opener(path) as file:  # Opened for each read, so threads share no position.
         file.seek(offset)
         if file.readinto(raw.data) != count:
-            raise CheckpointError(f"{path} was truncated while it was being loaded")
+            raise truncated(path)
     return raw
+
+
+def truncated(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} was truncated while it was being loaded")

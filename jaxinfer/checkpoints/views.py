@@ -35,6 +35,13 @@ class Derived(StoredTensor):
 
 
 @dataclass(frozen=True)
+class DecodedRows(Derived):
+    """A run of the source's rows that cannot stay packed."""
+
+    start: int
+
+
+@dataclass(frozen=True)
 class Joined(StoredTensor):
     """Matrices end to end. It is packed only if all of them are, and in one encoding."""
 
@@ -125,7 +132,7 @@ def row_slice(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
         # Plain values and ggml's blocks: a row is a run of bytes, with any scales inside it.
         width = parts[0].nbytes // tensor.shape[0]
         return replace(tensor, shape=shape, nbytes=nbytes, offset=tensor.offset + start * width)
-    return derived(tensor, lambda values: values[start:stop], shape)
+    return DecodedRows(**vars(derived(tensor, lambda rows: rows[start:stop], shape)), start=start)
 
 
 def _fp8_scales(tensor: Fp8Tensor, start: int, stop: int) -> StoredTensor | None:
