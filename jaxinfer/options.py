@@ -12,6 +12,7 @@ from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.engine.runner import MAX_DRAFTS
 from jaxinfer.errors import OptionError
+from jaxinfer.mesh_shape import MeshShape
 
 _WITH_DRAFT = ("draft", "dflash", "dspark", "lilicorr")
 _INT32_MAX = 2**31 - 1
@@ -97,10 +98,7 @@ def _draft_length(value: object) -> int:
 
 
 def _mesh(value: object) -> str:
-    axes = sorted(checks.text(value).replace(" ", "").split(","))
-    if axes not in (["tp=1"], ["dp=1"], ["dp=1", "tp=1"]):
-        raise Invalid(f"{show(value)} is not supported: this version runs on one device (tp=1)")
-    return "tp=1"
+    return str(MeshShape.parse(value))
 
 
 def _option(default: object, check: Callable[[object], object], help: str) -> Any:
@@ -146,7 +144,9 @@ class Options:
     k: int | None = _option(
         None, _draft_length, "Tokens drafted in a round, 0 to 7. By default it follows the load."
     )
-    mesh: str | None = _option(None, _mesh, "Device mesh. Only tp=1 is supported.")
+    mesh: str | None = _option(
+        None, _mesh, "How to use several devices, such as tp=4 or dp=2,tp=2. Experts also have ep."
+    )
     prefix_cache: bool = _option(
         True, checks.boolean, "Reuse what was computed for prompt prefixes seen before."
     )

@@ -6,7 +6,7 @@ Axis letters: B sequences, W tokens a sequence, M = B * W rows, K inputs, N outp
 sums, H query heads, J key/value heads, D head size, P pages, E experts.
 """
 
-from pallas_kernels.arrays import rounded
+from pallas_kernels.arrays import rounded, spread
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.attention.sight import CAUSAL, Sight
 from pallas_kernels.backend import Backend, why_no_kernels
@@ -30,7 +30,7 @@ from pallas_kernels.recurrent import (
 )
 from pallas_kernels.rope import rope_store
 from pallas_kernels.routing import Routing, route
-from pallas_kernels.weights import Experts, Matrix, Weight, leading_axes, stack
+from pallas_kernels.weights import Experts, Matrix, Weight, stack
 
 __all__ = [
     "CAUSAL",
@@ -54,7 +54,6 @@ __all__ = [
     "latent_attention",
     "latent_pool_type",
     "latent_store",
-    "leading_axes",
     "matmul",
     "mix_experts",
     "pack",
@@ -67,6 +66,7 @@ __all__ = [
     "rope_store",
     "rounded",
     "route",
+    "spread",
     "squared_matmul",
     "stack",
     "total",

@@ -16,6 +16,11 @@ def pad_to(x: jax.Array, *sizes: int) -> jax.Array:
     return jnp.pad(x, [(0, want - have) for have, want in zip(x.shape, shape, strict=True)])
 
 
+def spread(x: jax.Array, places: jax.Array | None) -> jax.Array:
+    """x's columns in the order of `places`, if any, with zeros for those past its end."""
+    return x if places is None else x.at[:, places].get(mode="fill", fill_value=0)
+
+
 def rounded(x: jax.Array) -> jax.Array:
     """x, kept from fusing with a later addition into a multiply-add, which rounds only once.
 

@@ -21,27 +21,40 @@ E2M1_MAX = 6.0
 Arrays = tuple[jax.Array, ...]
 
 
-def quantize(values: jax.Array, format: str) -> Arrays:
-    """The arrays of the encoding named `format`. K is padded with zeros to whole blocks."""
+def quantize(values: jax.Array, format: str, peaks: jax.Array | None = None) -> Arrays:
+    """The arrays of the encoding named `format`. K is padded with zeros to whole blocks.
+
+    For part of a matrix, `peaks` is the whole one's `row_peaks`: these rows' for fp8, and any that
+    include the highest for nvfp4. Other formats look no further than a block.
+    """
     if format == "nvfp4":
-        return _nvfp4(values)
+        return _nvfp4(values, row_peaks(values) if peaks is None else peaks)
+    if format == "fp8" and peaks is not None:
+        return _by_slabs(_fp8, values, peaks)
     if format not in _ROW_QUANTIZERS:
         raise ValueError(f"cannot quantise to {format!r}; choose from {', '.join(QUANT_FORMATS)}")
     return _by_slabs(_ROW_QUANTIZERS[format], values)
 
 
-def _by_slabs(rows: Callable[[jax.Array], Arrays], values: jax.Array) -> Arrays:
+def row_peaks(values: jax.Array) -> jax.Array:
+    """float32 [N, 1]"""
+    return _by_slabs(lambda rows: (_amax(rows),), values)[0]
+
+
+def _by_slabs(rows: Callable[..., Arrays], *matrices: jax.Array) -> Arrays:
     """Applies a function of float32 rows to a few rows at a time."""
+    values, *others = matrices
     n, k = values.shape
     height = max(1, SLAB // k)
     if n <= height:
-        return rows(_widened(values))
+        return rows(_widened(values), *others)
     if values.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
         # One copy. XLA:CPU would widen a whole bfloat16 array to slice it.
         values = values.view(jnp.uint16)
 
     def slab(start: jax.Array | int) -> Arrays:
-        return rows(_widened(lax.dynamic_slice_in_dim(values, start, height)))
+        some, *rest = (lax.dynamic_slice_in_dim(x, start, height) for x in (values, *others))
+        return rows(_widened(some), *rest)
 
     def fill(index: jax.Array, arrays: Arrays) -> Arrays:
         start = jnp.minimum(index * height, n - height)  # The last slab overlaps the one before.
@@ -96,15 +109,14 @@ def _ggml_blocks(scale_bits: jax.Array, payload: jax.Array) -> jax.Array:
     return jnp.concatenate(parts, axis=-1).reshape(len(payload), -1).view(jnp.uint8)
 
 
-def _fp8(rows: jax.Array) -> Arrays:
-    scales = _divide(_amax(rows), E4M3_MAX)
+def _fp8(rows: jax.Array, peaks: jax.Array | None = None) -> Arrays:
+    scales = _divide(_amax(rows) if peaks is None else peaks, E4M3_MAX)
     scales = jnp.where(scales == 0, 1, scales)
     codes = _e4m3_bits(_divide(jnp.abs(rows), scales)) | (_bits(rows) >> 24) & 0x80
     return codes.astype(jnp.uint8), scales[:, 0]
 
 
-def _nvfp4(values: jax.Array) -> Arrays:
-    (peaks,) = _by_slabs(lambda rows: (_amax(rows),), values)
+def _nvfp4(values: jax.Array, peaks: jax.Array) -> Arrays:
     gain = _divide(peaks.max(), E2M1_MAX * E4M3_MAX)
     # Any lower, and its product with the least block scale would be subnormal.
     gain = jnp.where(gain < 2.0**-117, 1, gain)

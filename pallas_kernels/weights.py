@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from pallas_kernels.formats.layouts import LAYOUTS, Fields
 
 ALIGN = 128  # The kernels see N and K padded with zeros to a multiple of this.
 RUN = 16  # Inputs that the CPU adds in one pass. LLVM does not vectorise a longer one.
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -119,8 +116,3 @@ class Experts:
 
 def stack(weights: Sequence[Matrix]) -> Weight:
     return weights[0] if len(weights) == 1 else Stacked(tuple(weights))
-
-
-def leading_axes(weight: Matrix, outputs: T, inputs: T) -> tuple[T, T]:
-    """Orders two labels as the first two axes of each of the weight's arrays are ordered."""
-    return (inputs, outputs) if isinstance(weight, Transposed) else (outputs, inputs)

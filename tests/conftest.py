@@ -25,6 +25,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("devices") and jax.device_count() < 8:
+        pytest.skip("run by tests/jaxinfer/test_meshes.py, on eight virtual devices")
     if item.get_closest_marker("thorough") and not kernels.THOROUGH:
         pytest.skip("needs JAXINFER_TEST_THOROUGH, or a Hopper GPU")
     if item.get_closest_marker("lowers_kernels") and jax.__version_info__ < (0, 11, 2):

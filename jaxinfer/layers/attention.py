@@ -1,6 +1,6 @@
 """Grouped-query attention over the page pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -8,8 +8,10 @@ from flax import nnx
 
 import pallas_kernels as ops
 from jaxinfer.layers.batch import Batch, Capacity, Compute
+from jaxinfer.layers.cuts import by_groups
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import ONE, Split
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,25 @@ class Placement(NamedTuple):
 
 class Attention(nnx.Module):
     paged = True
-    state_axes = (None, "heads")
 
-    def __init__(self, provide: Provider, name: str, shape: AttentionShape) -> None:
+    def __init__(
+        self, provide: Provider, name: str, shape: AttentionShape, split: Split = ONE
+    ) -> None:
+        shared, own = by_groups(shape.kv_heads, shape.heads // shape.kv_heads, split.ranks)
+        rows = [own.times(shape.head_dim * (1 + shape.gated)), *[shared.times(shape.head_dim)] * 2]
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"q": 2 * queries if shape.gated else queries, "k": keys, "v": keys}
         qkv = {f"{name}.{part}_proj": size for part, size in sizes.items()}
         out = {f"{name}.o_proj": shape.hidden}
         norms = tuple((f"{name}.{part}_norm.weight", (shape.head_dim,)) for part in "qk")
         scales = tuple((f"{name}.{part}_scale", (1,)) for part in "kv")
-        self.shape = shape
-        self.qkv = Linear(provide, qkv, shape.hidden, ("heads", "hidden"), shape.qkv_bias)
-        self.norms = nnx.Param(provide(WeightSpec(norms, (None,)))) if shape.qk_norm else None
-        self.scales = nnx.Param(provide(WeightSpec(scales, (None,)))) if shape.kv_scales else None
-        self.out = Linear(provide, out, queries, ("hidden", "heads"), shape.output_bias)
+        self.shape = replace(shape, heads=own.size, kv_heads=shared.size)
+        self.qkv = Linear(provide, qkv, shape.hidden, shape.qkv_bias, rows=rows)
+        self.norms = nnx.Param(provide(WeightSpec(norms))) if shape.qk_norm else None
+        self.scales = nnx.Param(provide(WeightSpec(scales))) if shape.kv_scales else None
+        self.out = Linear(
+            provide, out, queries, shape.output_bias, columns=own.times(shape.head_dim)
+        )
 
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         """A pytree. Each leaf's first axes are pages and key/value heads."""

@@ -7,14 +7,15 @@ from flax import nnx
 import pallas_kernels as ops
 from jaxinfer.layers.attention import Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
+from jaxinfer.layers.cuts import by_groups
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.shapes import LatentShape
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import ONE, Split
 
 
 class LatentAttention(nnx.Module):
     paged = True
-    state_axes = (None,)
 
     def __init__(
         self,
@@ -25,10 +26,13 @@ class LatentAttention(nnx.Module):
         shape: LatentShape,
         eps: float,
         kv_scales: bool,
+        split: Split = ONE,
     ) -> None:
+        own, query_dims = by_groups(heads, 1, split.ranks)[0], shape.plain_dims + shape.rotary_dims
+
         def by_head(part: str, outputs: int, inputs: int) -> nnx.Param:
             source = (f"{name}.{part}.weight", (heads * outputs, inputs))
-            return nnx.Param(provide(WeightSpec((source,), ("heads", None), experts=heads)))
+            return nnx.Param(provide(WeightSpec((source,), experts=heads, owned=own)))
 
         ranks = {
             f"{name}.q_a_proj": shape.query_rank,
@@ -38,17 +42,19 @@ class LatentAttention(nnx.Module):
             (f"{name}.q_a_layernorm.weight", (shape.query_rank,)),
             (f"{name}.kv_a_layernorm.weight", (shape.kv_rank,)),
         )
-        queries = {f"{name}.q_b_proj": heads * (shape.plain_dims + shape.rotary_dims)}
+        queries = {f"{name}.q_b_proj": heads * query_dims}
         scales = tuple((f"{name}.{part}_scale", (1,)) for part in "kv")
         out = {f"{name}.o_proj": hidden}
         self.shape, self.eps = shape, eps
-        self.ranks = Linear(provide, ranks, hidden, (None, "hidden"))
-        self.norms = nnx.Param(provide(WeightSpec(norms, (None,))))
-        self.queries = Linear(provide, queries, shape.query_rank, ("heads", None))
+        self.ranks = Linear(provide, ranks, hidden)
+        self.norms = nnx.Param(provide(WeightSpec(norms)))
+        self.queries = Linear(provide, queries, shape.query_rank, rows=[own.times(query_dims)])
         self.keys = by_head("k_b_proj", shape.kv_rank, shape.plain_dims)
         self.values = by_head("v_b_proj", shape.value_dims, shape.kv_rank)
-        self.scales = nnx.Param(provide(WeightSpec(scales, (None,)))) if kv_scales else None
-        self.out = Linear(provide, out, heads * shape.value_dims, ("hidden", "heads"))
+        self.scales = nnx.Param(provide(WeightSpec(scales))) if kv_scales else None
+        self.out = Linear(
+            provide, out, heads * shape.value_dims, columns=own.times(shape.value_dims)
+        )
 
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         sizes = (capacity.pages, self.shape.kv_rank + self.shape.rotary_dims)

@@ -1,40 +1,73 @@
 """A projection. It never asks what format its weights have."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 import pallas_kernels as ops
 from jaxinfer.layers.batch import Compute
-from jaxinfer.layers.spec import Axis, Provider, WeightSpec
+from jaxinfer.layers.cuts import Cut, places_in
+from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import AXES, ONE, Split
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Widened:
+    """A weight whose rank's columns begin or end inside quantised blocks. It holds those whole."""
+
+    weight: Any
+    own: Cut = dataclasses.field(metadata={"static": True})
+    held: Cut = dataclasses.field(metadata={"static": True})
+
+
+def with_places(weight: Any) -> tuple[Any, jax.Array | None]:
+    """The weight, and if it is widened, the `places` for `ops.spread`."""
+    if not isinstance(weight, Widened):
+        return weight, None
+    return weight.weight, jnp.asarray(places_in(weight.own, weight.held))[lax.axis_index(AXES)]
 
 
 class Linear(nnx.Module):
-    """One product for several of a checkpoint's projections, with their outputs side by side."""
+    """One product for several of a checkpoint's projections, with their outputs side by side.
+
+    A rank holds the `rows` of each, or some `columns`. With columns, its result is one term of a
+    sum over ranks, which the caller makes.
+    """
 
     def __init__(
         self,
         provide: Provider,
         outputs: Mapping[str, int],
         inputs: int,
-        axes: tuple[Axis | None, Axis | None],
         bias: bool = False,
         delicate: tuple[str, ...] = (),
+        *,
+        rows: Sequence[Cut] = (),
+        columns: Cut | None = None,
     ) -> None:
         weights = tuple((f"{name}.weight", (size, inputs)) for name, size in outputs.items())
         biases = tuple((f"{name}.bias", (size,)) for name, size in outputs.items())
         delicate = tuple(f"{name}.weight" for name in delicate)
-        self.weight = nnx.Param(provide(WeightSpec(weights, axes, delicate=delicate)))
+        self.weight = nnx.Param(provide(WeightSpec(weights, (*rows,), columns, delicate=delicate)))
+        if columns:
+            rows = [Split(tp=columns.ranks).on_first(size) for size in outputs.values()]
         self.bias = (
-            nnx.Param(provide(WeightSpec(biases, axes[:1], typical=(0.0, 0.1)))) if bias else None
+            nnx.Param(provide(WeightSpec(biases, (*rows,), typical=(0.0, 0.1)))) if bias else None
         )
 
     def __call__(self, x: jax.Array, compute: Compute, spare_columns: bool = False) -> jax.Array:
         """[M, K] -> float32 partial sums [S, M, N], or wider for a reader that ignores the rest."""
+        weight, places = with_places(self.weight.get_value())
         partials = ops.matmul(
-            x,
-            self.weight.get_value(),
+            ops.spread(x, places),
+            weight,
             backend=compute.backend,
             prefill=compute.prefill,
             spare_columns=spare_columns and self.bias is None,
@@ -43,6 +76,21 @@ class Linear(nnx.Module):
             return partials
         return (ops.total(partials) + self.bias.get_value())[None]
 
+
+class Table(Linear):
+    """An embedding or a head, with a row for each token. As a head, it gives a rank's logits."""
+
+    def __init__(
+        self, provide: Provider, name: str, tokens: int, size: int, split: Split = ONE
+    ) -> None:
+        super().__init__(provide, {name: tokens}, size, rows=[split.width(tokens)])
+        self.tokens, self.split = tokens, split
+
     def lookup(self, ids: jax.Array) -> jax.Array:
-        """The weight as an embedding table: [M] -> float32 [M, K]"""
-        return self.weight.get_value().rows(ids)
+        """[M] -> float32 [M, K]"""
+        weight = self.weight.get_value()
+        if self.split.ranks == 1:
+            return weight.rows(ids)
+        rank, row = jnp.divmod(ids, weight.shape[0])
+        own = jnp.where((rank == self.split.rank())[:, None], weight.rows(row), 0)
+        return self.split.exact_add(own)

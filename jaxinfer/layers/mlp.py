@@ -8,18 +8,23 @@ from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.shapes import MlpShape
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import ONE, Split
 
 
 class Mlp(nnx.Module):
-    def __init__(self, provide: Provider, name: str, hidden: int, shape: MlpShape) -> None:
+    def __init__(
+        self, provide: Provider, name: str, hidden: int, shape: MlpShape, split: Split = ONE
+    ) -> None:
+        own = split.width(shape.size)
+
         def widening(part: str) -> Linear:
             outputs = {f"{name}.{part}_proj": shape.size}
-            return Linear(provide, outputs, hidden, ("mlp", "hidden"), shape.bias)
+            return Linear(provide, outputs, hidden, shape.bias, rows=[own])
 
         self.gate = widening("gate") if shape.gated else None
         self.up = widening("up")
         outputs = {f"{name}.down_proj": hidden}
-        self.down = Linear(provide, outputs, shape.size, ("hidden", "mlp"), shape.bias)
+        self.down = Linear(provide, outputs, shape.size, shape.bias, columns=own)
 
     def __call__(self, x: jax.Array, batch: Batch) -> jax.Array:
         """[M, hidden] -> float32 partial sums [S, M, hidden]"""

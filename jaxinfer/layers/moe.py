@@ -1,43 +1,52 @@
 """A mixture of experts, with an optional shared expert and an optional latent projection."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as ops
 from jaxinfer.layers.batch import Batch
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Linear, with_places
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.shapes import MlpShape, MoeShape
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import ONE, Split
 
 
 class Moe(nnx.Module):
-    def __init__(self, provide: Provider, name: str, hidden: int, shape: MoeShape) -> None:
+    def __init__(
+        self, provide: Provider, name: str, hidden: int, shape: MoeShape, split: Split = ONE
+    ) -> None:
         count, width = shape.experts, shape.latent_size or hidden
+        owned, inner = split.experts(count), split.expert_width(shape.size)
 
-        def experts(part: str, outputs: int, inputs: int) -> nnx.Param:
+        def experts(part: str, outputs: int, inputs: int, **cuts: Any) -> nnx.Param:
             source = (f"{name}.experts.{part}_proj.weight", (count * outputs, inputs))
-            return nnx.Param(provide(WeightSpec((source,), ("experts", None), experts=count)))
+            return nnx.Param(provide(WeightSpec((source,), experts=count, owned=owned, **cuts)))
 
         def latent(part: str, outputs: int, inputs: int) -> Linear | None:
             sizes = {f"{name}.{part}_latent_proj": outputs}
-            return Linear(provide, sizes, inputs, (None, None)) if shape.latent_size else None
+            return Linear(provide, sizes, inputs) if shape.latent_size else None
 
         # The shared expert's gate rides along as the router's last output.
         scores = {f"{name}.gate": count} | (
             {f"{name}.shared_expert_gate": 1} if shape.shared_gate else {}
         )
-        bias = WeightSpec(((f"{name}.gate.bias", (count,)),), (None,), typical=(0.0, 0.01))
+        bias = WeightSpec(((f"{name}.gate.bias", (count,)),), typical=(0.0, 0.01))
         shared = MlpShape(shape.shared_size, shape.gated)
-        self.shape = shape
-        self.router = Linear(provide, scores, hidden, (None, "hidden"), delicate=tuple(scores))
+        self.shape, self.split = shape, split
+        self.router = Linear(provide, scores, hidden, delicate=tuple(scores))
         self.bias = nnx.Param(provide(bias)) if shape.choice_bias else None
         self.narrow = latent("fc1", width, hidden)
-        self.gate = experts("gate", shape.size, width) if shape.gated else None
-        self.up = experts("up", shape.size, width)
-        self.down = experts("down", width, shape.size)
+        self.gate = experts("gate", shape.size, width, rows=(inner,)) if shape.gated else None
+        self.up = experts("up", shape.size, width, rows=(inner,))
+        self.down = experts("down", width, shape.size, columns=inner)
         self.widen = latent("fc2", hidden, width)
-        self.shared = Mlp(provide, f"{name}.shared_expert", hidden, shared) if shared.size else None
+        self.shared = (
+            Mlp(provide, f"{name}.shared_expert", hidden, shared, split) if shared.size else None
+        )
 
     def __call__(self, x: jax.Array, batch: Batch) -> jax.Array:
         """[M, hidden] -> float32 partial sums [S, M, hidden]"""
@@ -61,12 +70,18 @@ class Moe(nnx.Module):
             ),
             backend=compute.backend,
         )
+        (down, places), sets = with_places(self.down.get_value()), self.split.ep
+        if sets > 1:
+            owner, ids = jnp.divmod(ids, down.count)
+            ids = jnp.where(owner == self.split.rank() // self.split.tp, ids, -1)
         mixed = ops.mix_experts(
             x if self.narrow is None else ops.total(self.narrow(x, compute)).astype(x.dtype),
             ids[:tokens],
             shares[:tokens],
             tuple(part.get_value() for part in (self.gate, self.up) if part is not None),
-            self.down.get_value(),
+            down,
+            places,
+            sets=sets,
             backend=compute.backend,
             prefill=compute.prefill,
         )

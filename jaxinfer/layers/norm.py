@@ -11,7 +11,7 @@ from jaxinfer.layers.spec import Provider, WeightSpec
 
 class AddNorm(nnx.Module):
     def __init__(self, provide: Provider, name: str, size: int, eps: float) -> None:
-        self.scale = nnx.Param(provide(WeightSpec(((f"{name}.weight", (size,)),), ("hidden",))))
+        self.scale = nnx.Param(provide(WeightSpec(((f"{name}.weight", (size,)),))))
         self.eps = eps
 
     def __call__(

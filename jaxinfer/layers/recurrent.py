@@ -1,5 +1,6 @@
 """What Gated DeltaNet and Mamba-2 share: a recurrence between two projections."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -9,8 +10,10 @@ from flax import nnx
 import pallas_kernels as ops
 from jaxinfer.layers.attention import Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
+from jaxinfer.layers.cuts import Cut, by_groups, end_to_end
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import Split
 
 
 class Tentative(NamedTuple):
@@ -20,9 +23,30 @@ class Tentative(NamedTuple):
     projected: jax.Array
 
 
+class Share(NamedTuple):
+    """What a rank holds of a recurrence."""
+
+    shape: ops.Recurrence
+    heads: Cut
+    values: Cut
+    channels: Cut
+
+
+def share_of(whole: ops.Recurrence, split: Split) -> Share:
+    """Mamba's norm runs over a group, so no group of it is divided."""
+    members = whole.heads // whole.key_heads
+    groups, heads = by_groups(
+        whole.key_heads, members, split.ranks, whole=not whole.delta, tiled=whole.tiled_heads
+    )
+    keys = groups.times(whole.key_dims), whole.key_heads * whole.key_dims
+    values = heads.times(whole.value_dims), whole.values
+    channels = end_to_end([keys, keys, values] if whole.delta else [values, keys, keys])
+    shape = dataclasses.replace(whole, heads=heads.size, key_heads=groups.size)
+    return Share(shape, heads, values[0], channels)
+
+
 class Recurrent(nnx.Module):
     paged = False
-    state_axes = (None,)
 
     def __init__(
         self,
@@ -30,22 +54,31 @@ class Recurrent(nnx.Module):
         name: str,
         hidden: int,
         shape: ops.Recurrence,
+        own: Share,
         project: Linear,
         conv_bias: bool,
     ) -> None:
-        def vector(part: str, size: int, mean: float, deviation: float) -> nnx.Param[jax.Array]:
-            sources = ((f"{name}.{part}", (size,)),)
-            return nnx.Param(provide(WeightSpec(sources, (None,), typical=(mean, deviation))))
+        def vector(
+            part: str, size: int, cut: Cut | None, mean: float, spread: float
+        ) -> nnx.Param[jax.Array]:
+            sources, rows = ((f"{name}.{part}", (size,)),), (cut,) if cut else ()
+            return nnx.Param(provide(WeightSpec(sources, rows, typical=(mean, spread))))
 
-        self.shape = shape
+        channels, taps = (
+            (shape.channels, own.channels),
+            [(own.channels, shape.channels)] * shape.taps,
+        )
+        heads, out = (shape.heads, own.heads), {f"{name}.out_proj": hidden}
+        normed = shape.value_dims if shape.delta else shape.values
+        self.shape = own.shape
         self.project = project
-        self.conv = vector("conv1d.weight", shape.taps * shape.channels, 0.0, 0.5)
-        self.conv_bias = vector("conv1d.bias", shape.channels, 0.0, 0.1) if conv_bias else None
-        self.rate = vector("A", shape.heads, -1.0, 0.1)
-        self.decay_bias = vector("dt_bias", shape.heads, -3.0, 1.0)
-        self.skip = None if shape.delta else vector("D", shape.heads, 1.0, 0.1)
-        self.norm = vector("norm.weight", shape.value_dims if shape.delta else shape.values, 1, 0.1)
-        self.out = Linear(provide, {f"{name}.out_proj": hidden}, shape.values, ("hidden", "heads"))
+        self.conv = vector("conv1d.weight", shape.taps * shape.channels, end_to_end(taps), 0.0, 0.5)
+        self.conv_bias = vector("conv1d.bias", *channels, 0.0, 0.1) if conv_bias else None
+        self.rate = vector("A", *heads, -1.0, 0.1)
+        self.decay_bias = vector("dt_bias", *heads, -3.0, 1.0)
+        self.skip = None if shape.delta else vector("D", *heads, 1.0, 0.1)
+        self.norm = vector("norm.weight", normed, None if shape.delta else own.values, 1, 0.1)
+        self.out = Linear(provide, out, shape.values, columns=own.values)
 
     def state_type(
         self, capacity: Capacity, compute: Compute

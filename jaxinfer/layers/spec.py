@@ -6,9 +6,9 @@ loader, the memory plan and the shardings; another hands out the arrays inside a
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-Axis = Literal["vocab", "hidden", "heads", "mlp", "experts"]
+from jaxinfer.layers.cuts import Cut
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,10 @@ class WeightSpec:
     """
 
     sources: tuple[tuple[str, tuple[int, ...]], ...]  # (name in the checkpoint, shape)
-    axes: tuple[Axis | None, ...]
+    rows: tuple[Cut, ...] = ()  # What a rank holds of each source, or of each expert, unless all.
+    columns: Cut | None = None
     experts: int = 0  # Unless 0, the one source is this many matrices of equal height.
+    owned: Cut | None = None  # Which of those a rank holds.
     delicate: tuple[str, ...] = ()  # Small sources that steer others. `quant` leaves them alone.
     typical: tuple[float, float] = (1.0, 0.1)  # A random vector's mean and deviation.
     coarse: bool = False  # It only makes guesses, so a copy with fewer bits would serve.
@@ -35,7 +37,11 @@ class WeightSpec:
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.axes) == 2
+        return len(self.sources[0][1]) == 2
+
+    @property
+    def is_divided(self) -> bool:
+        return any(cut and cut.ranks > 1 for cut in (*self.rows, self.columns, self.owned))
 
 
 Provider = Callable[[WeightSpec], Any]

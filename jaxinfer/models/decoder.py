@@ -15,7 +15,7 @@ from jaxinfer.layers.attention import Attention, AttentionShape, Placement
 from jaxinfer.layers.batch import Batch, Compute
 from jaxinfer.layers.delta import GatedDelta
 from jaxinfer.layers.latent import LatentAttention
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Table
 from jaxinfer.layers.mamba import Mamba
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.moe import Moe
@@ -23,24 +23,34 @@ from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.recurrent import Tentative
 from jaxinfer.layers.shapes import MoeShape
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.config import BlockShape, ModelConfig, YarnScaling
 
 # The residual stream, and the last layer's output, which the next norm adds to it.
 Stream = tuple[jax.Array, jax.Array]
 
 
-def _mixer(provide: Provider, name: str, kind: str, config: ModelConfig, sight: ops.Sight) -> Any:
+def _mixer(
+    provide: Provider, name: str, kind: str, config: ModelConfig, sight: ops.Sight, split: Split
+) -> Any:
     hidden, eps = config.hidden_size, config.norm_eps
     if kind == "delta":
         assert config.delta is not None
-        return GatedDelta(provide, f"{name}.linear_attn", hidden, config.delta, eps)
+        return GatedDelta(provide, f"{name}.linear_attn", hidden, config.delta, eps, split)
     if kind == "mamba":
         assert config.mamba is not None
-        return Mamba(provide, f"{name}.mamba", hidden, config.mamba, eps)
+        return Mamba(provide, f"{name}.mamba", hidden, config.mamba, eps, split)
     if kind == "latent":
         assert config.latent is not None
         return LatentAttention(
-            provide, f"{name}.self_attn", hidden, config.heads, config.latent, eps, config.kv_scales
+            provide,
+            f"{name}.self_attn",
+            hidden,
+            config.heads,
+            config.latent,
+            eps,
+            config.kv_scales,
+            split,
         )
     shape = AttentionShape(
         hidden=hidden,
@@ -55,7 +65,7 @@ def _mixer(provide: Provider, name: str, kind: str, config: ModelConfig, sight: 
         gated=config.attention_gate,
         sight=sight,
     )
-    return Attention(provide, f"{name}.self_attn", shape)
+    return Attention(provide, f"{name}.self_attn", shape, split)
 
 
 def rotary_speeds(config: ModelConfig) -> np.ndarray | None:
@@ -77,9 +87,8 @@ def place(batch: Batch, config: ModelConfig) -> Placement:
     return Placement(None if speeds is None else rotary.rotation(positions, speeds), batch.places())
 
 
-def table(provide: Provider, name: str, config: ModelConfig) -> Linear:
-    """An embedding or a head."""
-    return Linear(provide, {name: config.vocab_size}, config.hidden_size, ("vocab", "hidden"))
+def table(provide: Provider, name: str, config: ModelConfig, split: Split) -> Table:
+    return Table(provide, name, config.vocab_size, config.hidden_size, split)
 
 
 class Pass(NamedTuple):
@@ -98,17 +107,23 @@ class Block(nnx.Module):
         shape: BlockShape,
         config: ModelConfig,
         sight: ops.Sight = ops.CAUSAL,
+        split: Split = ONE,
     ) -> None:
         def norm(part: str) -> AddNorm:
             return AddNorm(provide, f"{name}.{part}", config.hidden_size, config.norm_eps)
 
         mlp: Any = Moe if isinstance(shape.mlp, MoeShape) else Mlp
+        self.split = split
         self.mixer_norm = norm("input_layernorm") if shape.mixer else None
         self.mixer: Any = (
-            None if shape.mixer is None else _mixer(provide, name, shape.mixer, config, sight)
+            None
+            if shape.mixer is None
+            else _mixer(provide, name, shape.mixer, config, sight, split)
         )
         self.mlp_norm = norm("post_attention_layernorm") if shape.mlp else None
-        self.mlp = mlp(provide, f"{name}.mlp", config.hidden_size, shape.mlp) if shape.mlp else None
+        self.mlp = (
+            mlp(provide, f"{name}.mlp", config.hidden_size, shape.mlp, split) if shape.mlp else None
+        )
 
     @jax.jit  # Blocks of one structure are traced and lowered once.
     def __call__(
@@ -118,11 +133,11 @@ class Block(nnx.Module):
             with jax.named_scope("mixer"):
                 residual, x = self.mixer_norm(*stream, batch.compute)
                 update, state = self.mixer(x, state, batch, placement)
-                stream = residual, update
+                stream = residual, self.split.add(update, batch.compute.prefill)
         if self.mlp_norm is not None and self.mlp is not None:
             with jax.named_scope("mlp"):
                 residual, x = self.mlp_norm(*stream, batch.compute)
-                stream = residual, self.mlp(x, batch)
+                stream = residual, self.split.add(self.mlp(x, batch), batch.compute.prefill)
         return stream, state
 
     def remember(
@@ -135,15 +150,15 @@ class Block(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: ModelConfig, provide: Provider) -> None:
+    def __init__(self, config: ModelConfig, provide: Provider, split: Split = ONE) -> None:
         self.config = config
-        self.embedding = table(provide, "model.embed_tokens", config)
+        self.embedding = table(provide, "model.embed_tokens", config, split)
         self.blocks = nnx.List(
-            Block(provide, f"model.layers.{i}", shape, config)
+            Block(provide, f"model.layers.{i}", shape, config, split=split)
             for i, shape in enumerate(config.blocks)
         )
         self.norm = AddNorm(provide, "model.norm", config.hidden_size, config.norm_eps)
-        self.head = None if config.tied_embeddings else table(provide, "lm_head", config)
+        self.head = None if config.tied_embeddings else table(provide, "lm_head", config, split)
 
     def __call__(self, batch: Batch, states: Sequence[Any], taps: Sequence[int] = ()) -> Pass:
         """Without `batch.lengths`, the states must go through `commit` before any other use."""
@@ -169,7 +184,7 @@ class Decoder(nnx.Module):
             )
 
     def logits(self, hidden: jax.Array, compute: Compute) -> jax.Array:
-        """[M, hidden] -> float32 [M, vocab]"""
+        """[M, hidden] -> float32 [M, vocab], or a rank's share of them"""
         with jax.named_scope("head"):
             head = self.embedding if self.head is None else self.head
             return ops.total(head(hidden, compute))

@@ -1,10 +1,11 @@
-"""Finds the device, how much of its memory we may plan for, and which kernels it can run."""
+"""Finds the devices, how much of their memory we may plan for, and which kernels they can run."""
 
 import contextlib
 import functools
 import os
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +14,12 @@ import jax
 from jax._src import xla_bridge
 
 from jaxinfer.errors import OptionError
+from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.layers.split import Split
+from jaxinfer.mesh_shape import MeshShape, shapes_for
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.runtime.cards import Card, find_card
+from jaxinfer.runtime.mesh import AnyMesh, mesh_of
 from jaxinfer.runtime.support import why_not_tuned
 from pallas_kernels import Backend, why_no_kernels
 
@@ -34,10 +39,23 @@ _started_with: float | None = None  # The fraction, if it was this module that s
 
 @dataclass(frozen=True)
 class Device:
+    """One device, and the mesh of its like that it is part of."""
+
     handle: "jax.Device | Card"
     budget: int  # Bytes. It follows the total memory and the options, never what is free.
     share: float  # Of the total memory, which `budget` is.
     caveat: str = ""  # For the start-up line.
+    shape: MeshShape = MeshShape()  # noqa: RUF009
+    everyone: tuple[jax.Device, ...] = ()  # On a mesh of several, replica by replica.
+
+    @property
+    def split(self) -> Split:
+        return Split(self.shape.ep, self.shape.tp)
+
+    def mesh(self, replica: int) -> AnyMesh:
+        ranks = self.split.ranks
+        devices = () if isinstance(self.handle, Card) else self.everyone or (self.handle,)
+        return mesh_of(self.split, devices[replica * ranks :][:ranks])
 
     @property
     def kind(self) -> str:
@@ -80,6 +98,44 @@ def find_device(memory_fraction: float | None) -> Device:
     if allowed < _GPU_FRACTION and not (memory_fraction or _fraction_set()):
         caveat = f"JAX had already started, so memory_fraction is {allowed}, not {_GPU_FRACTION}"
     return Device(handle, limit, allowed, caveat).with_share(memory_fraction)
+
+
+def on_mesh(device: Device, mesh: str | None, config: ModelConfig) -> Device:
+    """Refuses a mesh that suits neither the model nor the devices. One device always does."""
+    shape = MeshShape.parse(mesh or "tp=1")
+    experts = any(isinstance(block.mlp, MoeShape) for block in config.blocks)
+    if shape.ep > 1 and not experts:
+        instead = replace(shape, ep=1, tp=shape.ep * shape.tp)
+        raise OptionError(
+            f"mesh={mesh!r} divides experts, and the model has none; use {str(instead)!r}"
+        )
+    if shape.devices == 1 or isinstance(device.handle, Card):
+        return replace(device, shape=shape)
+    everyone = tuple(sorted(_all_devices(), key=lambda one: (one.process_index, one.id)))
+    if shape.devices != len(everyone):
+        raise OptionError(_mismatch(shape, len(everyone), experts, device))
+    if len(kinds := {one.device_kind for one in everyone}) > 1:
+        raise OptionError(f"a mesh needs devices of one kind, not {' and '.join(sorted(kinds))}")
+    most = max(Counter(one.process_index for one in everyone).values())
+    budget = device.budget // most if device.is_cpu else device.budget  # They share the host's.
+    return replace(device, budget=budget, shape=shape, everyone=everyone)
+
+
+def _all_devices() -> list[jax.Device]:
+    return jax.devices()
+
+
+def _mismatch(shape: MeshShape, count: int, experts: bool, device: Device) -> str:
+    fitting = ", ".join(repr(str(one)) for one in shapes_for(count, experts))
+    hint = ""
+    if device.is_cpu:
+        hint = "; JAX_NUM_CPU_DEVICES sets how many a process has"
+    elif device.handle.platform == "gpu" and shape.devices < count:
+        hint = "; CUDA_VISIBLE_DEVICES chooses which a process has"
+    return (
+        f"mesh={str(shape)!r} needs {shape.devices} devices, and JAX has {count} ({device.kind}). "
+        f"These fit: {fitting}{hint}"
+    )
 
 
 def _check_jax_options() -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxinfer import checks
@@ -18,10 +17,12 @@ from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.errors import RequestError
 from jaxinfer.layers.batch import Batch
-from jaxinfer.runtime.mesh import placed
+from jaxinfer.layers.cuts import ABSENT
+from jaxinfer.runtime.mesh import per_rank, placed
 from jaxinfer.runtime.models import Layers, Models
 from jaxinfer.runtime.packing import FLOATS, Source
 from jaxinfer.runtime.programs import Programs, state_type
+from jaxinfer.runtime.shards import Window
 from jaxinfer.runtime.weights import Run, names_in
 from pallas_kernels.quantize import QUANT_FORMATS
 
@@ -64,14 +65,21 @@ class Functional:
             matrices = (name for name, piece in self._pieces.items() if isinstance(piece, Run))
             raise RequestError(checks.unknown("matrix", name, list(matrices)))
         values, packing = jnp.asarray(matrix, jnp.float32), run.packing
-        if values.shape != packing.shape:
-            raise RequestError(f"{name} has shape {list(packing.shape)}, not {list(values.shape)}")
+        heights = [window.shape[0] for window in run.windows]
+        if list(values.shape) != (shape := [sum(heights), run.windows[0].shape[1]]):
+            raise RequestError(f"{name} has shape {shape}, not {list(values.shape)}")
         if packing.held not in (*FLOATS, *QUANT_FORMATS):
             raise RequestError(f"{name} is {packing.held}, which jaxinfer cannot quantise to")
         packing = dataclasses.replace(
             packing, sources=(Source(packing.shape, "float32", packing.held),)
         )
-        return jax.device_put(packing.apply([(values,)]), _shardings(self._layout.types[run]))
+        mesh, parts = self._layout.mesh, jnp.split(values, list(itertools.accumulate(heights[:-1])))
+        if packing.divided:
+            pairs = list(zip(parts, run.windows, strict=True))
+            values = jnp.concatenate([_own(*pair, r) for r in range(mesh.size) for pair in pairs])
+        args = placed(packing.input_types, mesh, bool(packing.divided))
+        apply = per_rank(packing.apply, mesh, (args,), self._layout.types[run])
+        return jax.jit(apply)(jax.device_put(((values,),), _shardings(args)))
 
     def init_state(self, batch: int, context: int) -> Sequences:
         """For `batch` empty sequences of up to `context` tokens. The engine shares none of it."""
@@ -158,20 +166,20 @@ class Functional:
     ) -> tuple[jax.Array, Sequences]:
         """Runs per device, as every program does. `inputs` begins with the tokens."""
         layout, rank = self._layout, inputs[0].ndim
-        assert isinstance(layout.mesh, Mesh)
         layers = self._state_type(len(sound), state.context).layers
-        logits = jax.ShapeDtypeStruct((*inputs[0].shape, layout.config.vocab_size), jnp.float32)
+        size = layout.config.vocab_size
+        logits = jax.ShapeDtypeStruct(
+            (*inputs[0].shape, layout.split.width(size).size), jnp.float32
+        )
         args = (layout.leaves, layers, placed(inputs, layout.mesh))
-        results = (placed(logits, layout.mesh, (*[None] * rank, "vocab")), layers)
-        in_specs, out_specs = jax.tree.map(lambda x: x.sharding.spec, (args, results))
-        out, layers = jax.shard_map(
+        results = (placed(logits, layout.mesh, divided=True, axis=rank), layers)
+        out, layers = per_rank(
             lambda leaves, layers, inputs: run(layout.models(leaves), layers, *inputs),
-            mesh=layout.mesh,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            check_vma=False,
+            layout.mesh,
+            args,
+            results,
         )(leaves, state.layers, inputs)
-        out = jnp.where(sound.reshape(-1, *[1] * rank), out, jnp.nan)
+        out = jnp.where(sound.reshape(-1, *[1] * rank), out[..., :size], jnp.nan)
         return out, Sequences(layers, jnp.where(sound, positions, state.context), state.context)
 
     def _state_type(self, batch: int, context: int) -> Sequences:
@@ -198,6 +206,11 @@ class Functional:
     @functools.cached_property
     def _forms(self) -> dict[str, object]:
         return {name: _form(self._layout.types[piece]) for name, piece in self._pieces.items()}
+
+
+def _own(values: jax.Array, window: Window, rank: int) -> jax.Array:
+    rows, columns = window.row_indices(rank)[:, None], window.column_indices(rank)
+    return jnp.where((rows == ABSENT) | (columns == ABSENT), 0, values[rows, columns])
 
 
 def _places(

@@ -1,10 +1,10 @@
 """Brings weights to the device, several at a time, while the programs load beside them."""
 
-import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,13 +18,13 @@ from jaxinfer.progress import progress_bar, pulsing_bar
 from jaxinfer.runtime.costs import step_costs
 from jaxinfer.runtime.executables import Executables
 from jaxinfer.runtime.memory import BYTES_IN_FLIGHT
-from jaxinfer.runtime.models import DRAFTER
-from jaxinfer.runtime.packing import Source
+from jaxinfer.runtime.mesh import local_ranks, uploaded
 from jaxinfer.runtime.plan import Plan
 from jaxinfer.runtime.programs import RESERVE, Programs
 from jaxinfer.runtime.runner import DeviceRunner
+from jaxinfer.runtime.shards import taken
+from jaxinfer.runtime.tensors import RandomTensors, StoredTensors
 from jaxinfer.runtime.weights import Piece, Run, tree_bytes
-from pallas_kernels import random_encoded
 
 _THREADS = 8
 
@@ -53,9 +53,11 @@ def load_runner(
             name for name in catalog.serving if name in needed or cache.contains(catalog.all[name])
         )
         tensors = (
-            _RandomTensors(catalog) if checkpoint is None else _StoredTensors(checkpoint, drafter)
+            RandomTensors(catalog.weights)
+            if checkpoint is None
+            else StoredTensors(checkpoint, drafter)
         )
-        weights = _load_weights(catalog, tensors, executables, progress)
+        weights = load_weights(catalog, tensors, executables, progress)
         runner = DeviceRunner(plan, weights, executables)
         if plan.limits.drafting and plan.limits.drafting.pinned is None:
             with pulsing_bar("compiling and timing drafts", progress):
@@ -71,41 +73,9 @@ def load_runner(
         raise
 
 
-class _StoredTensors:
-    def __init__(self, target: Checkpoint, drafter: Checkpoint | None) -> None:
-        self._target, self._drafter = target, drafter
-
-    def vector(self, name: str, shape: tuple[int, ...], spec: WeightSpec) -> np.ndarray:
-        return self._holder(name).read(name.removeprefix(DRAFTER))
-
-    def matrix(self, name: str, source: Source) -> tuple[Any, ...]:
-        return tuple(self._holder(name).read_encoded(name.removeprefix(DRAFTER)))
-
-    def _holder(self, name: str) -> Checkpoint:
-        return self._drafter if self._drafter and name.startswith(DRAFTER) else self._target
-
-
-class _RandomTensors:
-    """Scaled so that activations and logits stay near 1, as in a trained model."""
-
-    def __init__(self, catalog: Programs) -> None:
-        self._seeds = {name: seed for seed, name in enumerate(catalog.weights.outline.shapes)}
-
-    def vector(self, name: str, shape: tuple[int, ...], spec: WeightSpec) -> np.ndarray:
-        return np.random.default_rng(self._seeds[name]).normal(*spec.typical, shape)
-
-    def matrix(self, name: str, source: Source) -> tuple[Any, ...]:
-        return tuple(_random_matrix(self._seeds[name], source.encoding, source.shape))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _random_matrix(seed: int, encoding: str, shape: tuple[int, int]) -> tuple[jax.Array, ...]:
-    return random_encoded(jax.random.key(seed), encoding, shape)
-
-
-def _load_weights(
+def load_weights(
     catalog: Programs,
-    tensors: _StoredTensors | _RandomTensors,
+    tensors: StoredTensors | RandomTensors,
     executables: Executables,
     progress: bool,
     into: dict[Piece, list[jax.Array]] | None = None,
@@ -115,23 +85,36 @@ def _load_weights(
     So the weights lie together, and what loading frees is one piece, which the pool can use.
     With `into`, only its pieces are read, into its buffers, and it is kept up to date.
     """
-    layout, upload_turn, device_turn = catalog.weights, threading.Lock(), threading.Lock()
+    layout, ranks = catalog.weights, local_ranks(catalog.weights.mesh)
+    upload_turn, device_turn = threading.Lock(), threading.Lock()
 
     def vector(spec: WeightSpec) -> list[jax.Array]:
-        parts = [tensors.vector(*source, spec).astype(np.float32) for source in spec.sources]
-        return [jax.device_put(np.concatenate(parts), layout.types[spec].sharding)]
+        whole = [tensors.vector(*source, spec).astype(np.float32) for source in spec.sources]
+
+        def own(rank: int) -> np.ndarray:
+            cuts = zip(whole, spec.rows, strict=False)
+            return np.concatenate([taken(x, cut.indices(rank)) for x, cut in cuts] or whole)
+
+        return [uploaded(layout.types[spec], [own(rank) for rank in ranks])]
 
     def matrix(run: Run) -> list[jax.Array]:
-        name, sources = run.packing.name, zip(run.names, run.packing.sources, strict=True)
-        shardings = jax.tree.map(lambda like: like.sharding, catalog.all[name].args[1])
-        arrays = tuple(tensors.matrix(*source) for source in sources)
-        # A GPU's uploads pass through pinned memory, which grows to the most in use and stays.
-        with upload_turn:
-            inputs = jax.block_until_ready(jax.device_put(arrays, shardings))
-        del arrays
-        program = executables[name]
-        with device_turn:  # One program's temporaries at a time.
-            return jax.block_until_ready(program(loaded[run], inputs))
+        name, sources = run.packing.name, zip(run.names, run.windows, strict=True)
+        try:
+            arrays = zip(*(tensors.matrix(*source, ranks) for source in sources), strict=True)
+            # A GPU's uploads pass through pinned memory, which grows to the most in use and stays.
+            with upload_turn:
+                inputs = jax.tree.map(
+                    lambda like, *own: uploaded(like, own), catalog.all[name].args[1], *arrays
+                )
+                jax.block_until_ready(inputs)
+            del arrays
+            program = executables[name]
+            if len(ranks) < layout.mesh.size:
+                order.wait_for_turn(run)
+            with device_turn:  # One program's temporaries at a time.
+                return jax.block_until_ready(program(loaded[run], inputs))
+        finally:
+            order.done(run)
 
     columns = ("weights", bars.BarColumn(), bars.DownloadColumn(), bars.TimeElapsedColumn())
     with progress_bar(*columns, shown=progress) as bar:
@@ -145,10 +128,26 @@ def _load_weights(
         sizes = {run: tree_bytes(run.packing.input_types) for run in pieces if isinstance(run, Run)}
         # Largest first, so that the pinned memory which it takes serves all the others.
         sizes = dict(sorted(sizes.items(), key=lambda item: -item[1]))
-        for run, leaves in overlapped(matrix, sizes, BYTES_IN_FLIGHT):
+        order = _Order(sizes)
+        for run, leaves in overlapped(matrix, sizes, BYTES_IN_FLIGHT // len(ranks)):
             loaded[run] = leaves
             bar.advance(task, tree_bytes(leaves))
     return tuple(leaf for piece in pieces for leaf in loaded[piece])
+
+
+class _Order:
+    """A packing program may exchange scales, so all processes must run them in one order."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._done = {run: threading.Event() for run in runs}
+        self._before = {after: before for before, after in itertools.pairwise(self._done)}
+
+    def wait_for_turn(self, run: Run) -> None:
+        if run in self._before:
+            self._done[self._before[run]].wait()
+
+    def done(self, run: Run) -> None:
+        self._done[run].set()
 
 
 def overlapped(

@@ -10,6 +10,7 @@ import jax
 
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Capacity, Compute
+from jaxinfer.layers.split import Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.runtime.packing import FLOATS, Packing
@@ -29,7 +30,7 @@ _MAX_ELEMENTS = 2**31 - 1  # Of one array of the state, so that no 32-bit index 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the device."""
+    """Bytes on each device."""
 
     available: int
     weights: int
@@ -80,7 +81,7 @@ class Memory:
 
 def memory_without_pool(weights: WeightLayout, setup: Setup, available: int) -> Memory:
     """With no snapshots either."""
-    cost = _state_cost(weights.config, weights.drafter, setup.compute)
+    cost = _state_cost(weights.config, weights.drafter, setup.compute, setup.split)
     weight_bytes, loading, widened = _weight_cost(weights)
     return Memory(
         available=available,
@@ -107,11 +108,13 @@ class _StateCost(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _state_cost(config: ModelConfig, drafter: DrafterConfig | None, compute: Compute) -> _StateCost:
+def _state_cost(
+    config: ModelConfig, drafter: DrafterConfig | None, compute: Compute, split: Split
+) -> _StateCost:
     """From how the layers' state types grow, so a new kind of layer need declare nothing more."""
 
     def leaves(capacity: Capacity) -> list[Any]:
-        mixers = (mixer for mixer in outline(config, drafter).mixers if mixer is not None)
+        mixers = (mixer for mixer in outline(config, drafter, split).mixers if mixer is not None)
         return jax.tree.leaves([mixer.state_type(capacity, compute) for mixer in mixers])
 
     def growth(grown: list[Any]) -> int:

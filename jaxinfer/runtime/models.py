@@ -7,6 +7,7 @@ import jax
 
 from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder, table
 from jaxinfer.models.drafter_config import DrafterConfig, MtpConfig
@@ -42,18 +43,24 @@ class Models(NamedTuple):
         return hidden, (*layers, *kept)
 
 
-def build_models(config: ModelConfig, drafter: DrafterConfig | None, provide: Provider) -> Models:
-    target = Decoder(config, provide)
+def build_models(
+    config: ModelConfig, drafter: DrafterConfig | None, provide: Provider, split: Split = ONE
+) -> Models:
+    target = Decoder(config, provide, split)
     if drafter is None:
         return Models(target, None)
     head = target.embedding if target.head is None else target.head
     if isinstance(drafter, MtpConfig) and not drafter.own_head:  # It reads the head k times.
         name = "model.embed_tokens" if target.head is None else "lm_head"
-        head = table(lambda spec: provide(dataclasses.replace(spec, coarse=True)), name, config)
+        head = table(
+            lambda spec: provide(dataclasses.replace(spec, coarse=True)), name, config, split
+        )
 
     def provide_own(spec: WeightSpec) -> Any:
         sources = tuple((DRAFTER + name, shape) for name, shape in spec.sources)
         delicate = tuple(DRAFTER + name for name in spec.delicate)
         return provide(dataclasses.replace(spec, sources=sources, delicate=delicate))
 
-    return Models(target, build_drafter(drafter, provide_own, Tables(target.embedding, head)))
+    return Models(
+        target, build_drafter(drafter, provide_own, Tables(target.embedding, head, split))
+    )

@@ -1,17 +1,18 @@
 """How tensors, in the encodings that a checkpoint has them in, become one weight on the device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.layers.spec import Axis
+from jaxinfer.layers.split import AXES
 from pallas_kernels import Backend, Experts, Matrix, decode, encoded_types, pack, repack
 from pallas_kernels.formats.encodings import FLOATS
-from pallas_kernels.quantize import quantize
+from pallas_kernels.quantize import quantize, row_peaks
 
 Arrays = tuple[jax.Array, ...]  # A matrix in some encoding.
 
@@ -25,7 +26,7 @@ def format_under(quant: str, encoding: str) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # Of a rank's part.
     encoding: str  # As the checkpoint has it.
     format: str  # What its values are rounded to. Nothing is lost if that is the encoding.
 
@@ -36,9 +37,9 @@ class Packing:
 
     sources: tuple[Source, ...]  # Joined along their outputs.
     held: str  # The weight's format: that of every source, or a float dtype that they expand to.
-    axes: tuple[Axis | None, ...]
     backend: Backend
     experts: int = 0  # Unless 0, the outputs are those of this many matrices.
+    divided: Literal["rows", "columns"] | None = None  # Among ranks.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -55,9 +56,8 @@ class Packing:
             self.held,
         )
         route = [stage for i, stage in enumerate(stages) if i == 0 or stage != stages[i - 1]]
-        return (
-            f"pack {'/'.join(map(str, self.axes))} {outputs}x{self.shape[1]} {' to '.join(route)}"
-        )
+        part = f" of {self.divided}" if self.divided else ""
+        return f"pack {outputs}x{self.shape[1]}{part} {' to '.join(route)}"
 
     @property
     def input_types(self) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
@@ -69,7 +69,7 @@ class Packing:
 
     def apply(self, inputs: Sequence[Arrays]) -> Matrix | Experts:
         rounded = [
-            recode(arrays, s.shape, s.encoding, s.format)
+            recode(arrays, s.shape, s.encoding, s.format, self._peaks)
             for arrays, s in zip(inputs, self.sources, strict=True)
         ]
         if not self.experts:
@@ -77,6 +77,14 @@ class Packing:
         (arrays,), shape = rounded, (self.shape[0] // self.experts, self.shape[1])
         apart = tuple(array.reshape(self.experts, -1, *array.shape[1:]) for array in arrays)
         return Experts(lax.map(lambda one: self._hold([one], [shape]), apart))
+
+    def _peaks(self, values: jax.Array, format: str) -> jax.Array | None:
+        """Scales that span ranks must come out as they would on one device."""
+        if self.divided and format == "nvfp4":
+            return lax.pmax(row_peaks(values).max(), AXES)
+        if self.divided == "columns" and format == "fp8":
+            return lax.pmax(row_peaks(values), "tp" if self.experts else AXES)
+        return None
 
     def _hold(self, parts: Sequence[Arrays], shapes: Sequence[tuple[int, int]]) -> Matrix:
         converted = [
@@ -94,15 +102,23 @@ def _output_type(
     held: str, shape: tuple[int, int], backend: Backend, experts: int
 ) -> Matrix | Experts:
     """The type follows the held format alone, so the quantisers need not be traced for it."""
-    plain = Packing((Source(shape, held, held),), held, (), backend, experts)
+    plain = Packing((Source(shape, held, held),), held, backend, experts)
     return jax.eval_shape(plain.apply, plain.input_types)
 
 
-def recode(arrays: Arrays, shape: tuple[int, int], old: str, new: str) -> Arrays:
+def recode(
+    arrays: Arrays,
+    shape: tuple[int, int],
+    old: str,
+    new: str,
+    peaks: Callable[[jax.Array, str], jax.Array | None] = lambda *_: None,
+) -> Arrays:
     if old == new:
         return arrays
     values = arrays[0] if old in FLOATS else decode(old, arrays, shape)
-    return (values.astype(new),) if new in FLOATS else tuple(quantize(values, new))
+    return (
+        (values.astype(new),) if new in FLOATS else tuple(quantize(values, new, peaks(values, new)))
+    )
 
 
 def _joined(names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """From a model's headers and the options: the shapes to compile and the memory they take."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.options import Options
 from jaxinfer.runtime import report
-from jaxinfer.runtime.device import Device, find_device, named_device
+from jaxinfer.runtime.device import Device, find_device, named_device, on_mesh
 from jaxinfer.runtime.drafting import draft_limits
+from jaxinfer.runtime.mesh import local_ranks
 from jaxinfer.runtime.programs import Programs, state_type
 from jaxinfer.runtime.remedies import find_remedies, refusal
 from jaxinfer.runtime.sizing import Sizing, size_up
@@ -32,8 +34,27 @@ class Plan:
     def device(self) -> Device:
         return self.sizing.device
 
+    @functools.cached_property
+    def replicas(self) -> tuple["Plan", ...]:
+        """One for each `dp`, alike but for their devices. This plan is the first."""
+
+        def on(replica: int) -> Plan:
+            weights = dataclasses.replace(self.catalog.weights, mesh=self.device.mesh(replica))
+            state = state_type(weights, self.catalog.setup, self.limits.pages)
+            catalog = dataclasses.replace(self.catalog, weights=weights, state=state)
+            return dataclasses.replace(self, catalog=catalog)
+
+        return (self, *map(on, range(1, self.device.shape.dp)))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this process has any of this replica's devices."""
+        return bool(local_ranks(self.catalog.weights.mesh))
+
     def programs(self) -> list[Program]:
-        return list(self.catalog.all.values())
+        """All that this process may run."""
+        local = (plan for plan in self.replicas if plan.is_local)
+        return [program for plan in local for program in plan.catalog.all.values()]
 
     def summary(self) -> str:
         return report.summary(self.sizing)
@@ -110,6 +131,7 @@ def _size_up(asked: Asked, options: Options, name: str | None) -> tuple[Sizing, 
     """A head that nobody asked for never costs a model its start, or any of its context."""
     fraction = options.memory_fraction
     device = find_device(fraction) if name is None else named_device(name, fraction)
+    device = on_mesh(device, options.mesh, asked.config)
     model = stored_model(asked.config, asked.vocab_size, asked.checkpoint)
     if asked.drafter is None:
         return size_up(model, options, device), ()

@@ -17,9 +17,10 @@ import pallas_kernels
 from compile_cache import Program
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Capacity
+from jaxinfer.layers.split import AXES
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.runtime import guides, residuals, rounds, steps, transfers
-from jaxinfer.runtime.mesh import placed
+from jaxinfer.runtime.mesh import own_zeros, per_rank, placed
 from jaxinfer.runtime.models import Models
 from jaxinfer.runtime.packing import FLOATS, Packing
 from jaxinfer.runtime.state import PATCH_SIZE, RECORD_SIZE, State
@@ -36,7 +37,11 @@ _SOURCES = (
 )
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
-    "gpu": {"xla_gpu_enable_cub_radix_sort": False},
+    "gpu": {
+        "xla_gpu_enable_cub_radix_sort": False,
+        # Each process compiles only what its own cache lacks, so none may wait for the others.
+        "xla_gpu_shard_autotuning": False,
+    },
     "cpu": {
         # The default scheduler expands every packed weight before the first layer runs.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -45,6 +50,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
     },
 }
+WHOLE_LOGITS = "whole logits"
 RESERVE = "reserve weights"
 Unit = Literal["page", "slot"]
 
@@ -54,18 +60,18 @@ def state_type(weights: WeightLayout, setup: steps.Setup, pages: int) -> State:
     control, mesh = setup.control, weights.mesh
     capacity = Capacity(pages=pages + 1, slots=control.slots + 1 + control.snapshots)
 
-    def array(shape: tuple[int, ...], dtype: DTypeLike, *axes: str | None) -> Any:
-        return placed(jax.ShapeDtypeStruct(shape, dtype), mesh, axes)
+    def array(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return placed(jax.ShapeDtypeStruct(shape, dtype), mesh)
 
     hidden = (control.prefill_rows * PAGE_SIZE, weights.config.hidden_size)
     return State(
         layers=tuple(
-            () if m is None else placed(m.state_type(capacity, setup.compute), mesh, m.state_axes)
+            () if m is None else placed(m.state_type(capacity, setup.compute), mesh, divided=True)
             for m in weights.outline.mixers
         ),
         control=array((control.size,), jnp.int32),
-        marks=array((control.slots + 1, setup.vocab_size), jnp.int32, None, "vocab"),
-        bias=array((control.slots + 1, setup.vocab_size), jnp.float32, None, "vocab"),
+        marks=array((control.slots + 1, setup.vocab_size), jnp.int32),
+        bias=array((control.slots + 1, setup.vocab_size), jnp.float32),
         masks=array((control.slots + 1, *setup.mask_shape), jnp.uint32),
         hidden=array(hidden, setup.compute.dtype),
         records=array((control.records, RECORD_SIZE), jnp.int32),
@@ -155,7 +161,8 @@ class Programs:
         config, fn = self.weights.config, residuals.tapped_prefill(self.weights, self.setup)
         tap = self._placed(jax.ShapeDtypeStruct((PAGE_SIZE, config.hidden_size), jnp.float32))
         args, results = (self.weights.leaves, self.state), (self.state, (tap,) * config.layers)
-        return {residuals.RESIDUALS: self._program(residuals.RESIDUALS, fn, args, results, (1,))}
+        programs = self._program(residuals.RESIDUALS, fn, args, results, (1,)), self._whole_logits()
+        return {program.name: program for program in programs}
 
     def decode_name(self, rows: int, k: int = 0, count: int = 1) -> str:
         return f"decode batch={rows} k={k} context={self._context}" + f" steps={count}" * (
@@ -205,18 +212,31 @@ class Programs:
             return steps.score(self.setup, self.weights.models(leaves).target, *args)
 
         args = (self.weights.leaves, self.state.hidden, self._ints(), self._ints(PAGE_SIZE))
-        logits = jax.ShapeDtypeStruct((PAGE_SIZE, self.weights.config.vocab_size), jnp.float32)
-        results = (self._ints(PAGE_SIZE, RECORD_SIZE), self._placed(logits, None, "vocab"))
+        results = (self._ints(PAGE_SIZE, RECORD_SIZE), self._logits)
         return self._program("score", run, args, results)
+
+    @property
+    def _logits(self) -> jax.ShapeDtypeStruct:
+        share = self.weights.split.width(self.weights.config.vocab_size).size
+        own = jax.ShapeDtypeStruct((PAGE_SIZE, share), jnp.float32)
+        return placed(own, self.weights.mesh, divided=True, axis=1)
+
+    def _whole_logits(self) -> Program:
+        def run(own: jax.Array) -> jax.Array:
+            return jax.lax.all_gather(own, AXES, axis=1, tiled=True)[:, :size]
+
+        size = self.weights.config.vocab_size
+        whole = self._placed(jax.ShapeDtypeStruct((PAGE_SIZE, size), jnp.float32))
+        return self._program(WHOLE_LOGITS, run, (self._logits,), whole)
 
     def _small(self) -> list[Program]:
         state, index = self.state, self._ints()
         rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (state.marks, state.bias)]
-        adjustments = (state.marks, state.bias, index, *(self._placed(x, "vocab") for x in rows))
+        adjustments = (state.marks, state.bias, index, *self._placed(rows))
         masks = self._placed(jax.ShapeDtypeStruct(self.setup.mask_shape, jnp.uint32))
         changes = self._ints(2, PATCH_SIZE)
         return [
-            self._program("zeros", lambda: jax.tree.map(jnp.zeros_like, state), (), state),
+            self._program("zeros", lambda: own_zeros(state), (), state),
             self._program("patch", steps.patch, (state.control, changes), state.control, (0,)),
             # The next step takes `records` donated, so the host reads a copy.
             self._program("copy records", jnp.copy, (state.records,), state.records),
@@ -239,7 +259,7 @@ class Programs:
     def _reserve(self) -> Program:
         """Makes the buffers that `_pack` fills, for each run."""
         types = [jax.tree.leaves(self.weights.types[run]) for run in self.weights.runs]
-        program = self._program(RESERVE, lambda: jax.tree.map(jnp.zeros_like, types), (), types)
+        program = self._program(RESERVE, lambda: own_zeros(types), (), types)
         # Neither kind depends on the batch size or the context, so all of those share them.
         shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(types)]
         return dataclasses.replace(program, static=(self.weights.formats, shapes))
@@ -249,7 +269,7 @@ class Programs:
             return jax.tree.leaves(packing.apply(inputs))
 
         buffers = jax.tree.leaves(self.weights.packed_type(packing))
-        args = (buffers, self._placed(packing.input_types, *packing.axes))
+        args = (buffers, placed(packing.input_types, self.weights.mesh, bool(packing.divided)))
         program = self._program(packing.name, run, args, buffers, donate=(0,))
         return dataclasses.replace(program, static=packing)
 
@@ -261,17 +281,13 @@ class Programs:
         results: Any,
         donate: tuple[int, ...] = (),
     ) -> Program:
-        """Pallas calls are not partitioned automatically, so every program runs per device."""
         weights = self.weights
         assert isinstance(weights.mesh, Mesh), "a card that is not here can only be sized"
-        in_specs, out_specs = jax.tree.map(lambda x: x.sharding.spec, (args, results))
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(self.state))
         models = (weights.config, weights.drafter)
         return Program(
             name=name,
-            fn=jax.shard_map(
-                fn, mesh=weights.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-            ),
+            fn=per_rank(fn, weights.mesh, args, results),
             args=args,
             static=(*models, weights.formats, self.setup, shapes, flax.__version__),
             sources=_SOURCES,
@@ -280,8 +296,8 @@ class Programs:
             out_shardings=jax.tree.map(lambda x: x.sharding, results),
         )
 
-    def _placed(self, types: Any, *axes: str | None) -> Any:
-        return placed(types, self.weights.mesh, axes)
+    def _placed(self, types: Any) -> Any:
+        return placed(types, self.weights.mesh)
 
     def _ints(self, *shape: int) -> jax.ShapeDtypeStruct:
         return self._placed(jax.ShapeDtypeStruct(shape, jnp.int32))

@@ -16,6 +16,7 @@ from jaxinfer.runtime.weights import WeightLayout, tree_bytes
 
 def summary(sizing: Sizing) -> str:
     weights, memory, window = sizing.weights, sizing.memory, sizing.model.config.context
+    shape = sizing.device.shape
     held = f"{' + '.join(weights.format_bytes)} weights"
     if weights.expanded:
         held += f" expanded to {weights.dtype} for speed,"
@@ -25,6 +26,9 @@ def summary(sizing: Sizing) -> str:
     recurrent = f"recurrent state {size(memory.slot)} a stream, with {memory.snapshots} snapshots"
     parts = (
         f"{sizing.device.kind}, {sizing.path}",
+        f"mesh {shape} (sizes are a device's, and streams a replica's)"
+        if shape.devices > 1
+        else "",
         f"{held} {size(memory.weights - _drafter_bytes(weights))}",
         f"KV pool {memory.pages * PAGE_SIZE:,} tokens of {_kv_dtype(sizing)} "
         f"{size(memory.pages * memory.page)}",
@@ -53,6 +57,7 @@ def info(sizing: Sizing) -> dict[str, Any]:
     table, unchosen = _unread_bytes(weights)
     return {
         "device": sizing.device.kind,
+        "mesh": str(shape) if (shape := sizing.device.shape).devices > 1 else None,
         "kernels": weights.backend.value,
         "dtype": weights.dtype,
         "quant": "+".join(name for name in weights.format_bytes if name not in FLOATS) or None,

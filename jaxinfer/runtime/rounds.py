@@ -35,9 +35,9 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
     logits = target.logits(hidden, setup.compute)[: fed.size]
     run, place = jnp.divmod(jnp.arange(fed.size), width)
     slots, each = anchors.slots, settings.of(run)
-    allowed = guides.masked(logits[:, : setup.vocab_size], state.masks[slots[run], place], each)
+    allowed = steps.masked(setup, logits, state.masks[slots[run], place], each)
     tokens = steps.draw(setup, state, slots[run], each, allowed, drafts[run], place)
-    records = steps.records(setup, each, tokens, logits)
+    records = steps.records(setup, target, each, tokens, logits)
     tokens = tokens.reshape(rows, width)
 
     wrong = (tokens[:, :k] != drafts) | (jnp.arange(k) >= offered[:, None])

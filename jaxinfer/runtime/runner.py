@@ -14,8 +14,9 @@ from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import PAGE_SIZE, Costs, Limits, PrefillRow, Round, Sampling, Token
 from jaxinfer.runtime import slots as slot_format
 from jaxinfer.runtime.executables import Executables
+from jaxinfer.runtime.mesh import downloaded, local_ranks, uploaded
 from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.programs import Unit
+from jaxinfer.runtime.programs import WHOLE_LOGITS, Unit
 from jaxinfer.runtime.residuals import RESIDUALS
 from jaxinfer.runtime.state import PATCH_SIZE, Column, State, Table
 
@@ -191,7 +192,10 @@ class DeviceRunner:
 
     def logits(self, row: int) -> _Ready[np.ndarray]:
         # Read now: the device has no room set aside for the logits of a whole prefill.
-        return _Ready(np.array(self._score(row, ())[1]))
+        logits = self._score(row, ())[1]
+        if self._catalog.weights.split.ranks > 1:
+            logits = self._run[WHOLE_LOGITS](logits)
+        return _Ready(np.array(logits))
 
     def hidden(self, row: int) -> _Ready[np.ndarray]:
         if self._taps is not None:
@@ -207,21 +211,23 @@ class DeviceRunner:
         for page, values in zip(pages, cast(list[Any], saved), strict=True):
             self._restore("page", page, values)
 
-    def save_state(self, slot: int) -> list[np.ndarray]:
+    def save_state(self, slot: int) -> list[Any]:
         return self._save("slot", slot)
 
     def restore_state(self, slot: int, saved: object) -> None:
         self._restore("slot", slot, saved)
 
-    def _save(self, unit: Unit, index: int) -> list[np.ndarray]:
+    def _save(self, unit: Unit, index: int) -> list[Any]:
         leaves = jax.tree.leaves(self._state.layers)
         if not (chosen := [leaves[i] for i in self._catalog.leaves_by[unit]]):
             return []
-        return [np.array(values) for values in self._run[f"read {unit}"](chosen, np.int32(index))]
+        return [downloaded(values) for values in self._run[f"read {unit}"](chosen, np.int32(index))]
 
     def _restore(self, unit: Unit, index: int, values: object) -> None:
         if values:
-            jax.block_until_ready(self._update(unit, f"write {unit}", np.int32(index), values))
+            types = self._catalog.serving[f"write {unit}"].args[2]
+            arrays = list(map(uploaded, types, cast(list[Any], values)))
+            jax.block_until_ready(self._update(unit, f"write {unit}", np.int32(index), arrays))
 
     def _update(self, unit: Unit, program: str, *args: object) -> list[jax.Array]:
         """Runs a program that takes and returns the layers' paged leaves, or the others."""
@@ -282,12 +288,14 @@ def _reserve_small_gaps(state: State) -> list[jax.Array]:
     which costs more than the step. Uploads and results would move it; the allocator takes the
     best fit, so they now land in these gaps instead.
     """
-    (device,), slots = state.control.devices(), len(state.masks)
-    size = max(_UPLOAD_BYTES, state.records.nbytes, state.masks.nbytes // slots)
-    blocks = [jax.device_put(np.zeros(size, np.uint8), device) for _ in range(2 * (_GAPS + slots))]
-    for block in jax.block_until_ready(blocks)[::2]:
-        block.delete()
-    return blocks[1::2]
+    slots, fences = len(state.masks), []
+    gap = np.zeros(max(_UPLOAD_BYTES, state.records.nbytes, state.masks.nbytes // slots), np.uint8)
+    for device in local_ranks(state.control.sharding.mesh).values():
+        blocks = [jax.device_put(gap, device) for _ in range(2 * (_GAPS + slots))]
+        for block in jax.block_until_ready(blocks)[::2]:
+            block.delete()
+        fences += blocks[1::2]
+    return fences
 
 
 def _bucket(buckets: Sequence[int], rows: int) -> int:

@@ -1,7 +1,8 @@
 """Sampling on the device. Settings are data, so one program serves them all.
 
 The token at a position is argmax(filtered logits / temperature + noise). The noise follows the
-seed, the choice, the position and the token's id alone, and no step here mixes rows.
+seed, the choice, the position and the token's id alone, and no step here mixes rows. On a mesh, V
+is a rank's share of the vocabulary, and ranks exchange only a few numbers a row.
 """
 
 import functools
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.runtime.softmax import exact_sum
 from jaxinfer.runtime.state import COUNT, IN_PROMPT, STOPS, Column
 from pallas_kernels import rounded
@@ -54,24 +56,26 @@ def adjust(logits: jax.Array, settings: Settings, marks: jax.Array, bias: jax.Ar
     return jnp.where(settings[Column.ADJUSTS] > 0, x, logits)
 
 
-def sample(logits: jax.Array, settings: Settings, ids: jax.Array | None = None) -> jax.Array:
-    """float32 [B, V] -> int32 [B]: the columns of the tokens that follow each row's position.
+def sample(
+    logits: jax.Array, settings: Settings, ids: jax.Array | None = None, split: Split = ONE
+) -> jax.Array:
+    """float32 [B, V] -> int32 [B]: the tokens that follow each row's position.
 
     A drafter's columns may stand for `ids` [B, V]. They are a selection, so no filter runs.
     """
     temperature = settings[Column.TEMPERATURE]
 
     def draw() -> jax.Array:
-        gaps = logits.max(axis=-1, keepdims=True) - logits
+        gaps = split.peak(logits) - logits
         gaps = jnp.abs(gaps / jnp.where(temperature > 0, temperature, 1))
-        noise = rounded(gumbel(settings, logits.shape[1], ids))
-        scores = jnp.where(ids is not None or kept(gaps, settings), noise - gaps, -jnp.inf)
-        return jnp.argmax(jnp.where(temperature > 0, scores, logits), axis=-1)
+        noise = rounded(gumbel(settings, split.ids(logits.shape[1]) if ids is None else ids))
+        scores = jnp.where(ids is not None or kept(gaps, settings, split), noise - gaps, -jnp.inf)
+        return split.best(jnp.where(temperature > 0, scores, logits), ids)
 
-    return lax.cond((temperature > 0).any(), draw, lambda: jnp.argmax(logits, axis=-1))
+    return lax.cond((temperature > 0).any(), draw, lambda: split.best(logits, ids))
 
 
-def kept(gaps: jax.Array, settings: Settings) -> jax.Array:
+def kept(gaps: jax.Array, settings: Settings, split: Split = ONE) -> jax.Array:
     """Top-k, then top-p among those, then min-p. Tokens that tie at a limit all stay.
 
     `gaps` [B, V] is how far each scaled logit lies below its row's best.
@@ -81,23 +85,27 @@ def kept(gaps: jax.Array, settings: Settings) -> jax.Array:
     unbounded = jnp.full_like(top_k, _UNBOUNDED)
 
     def by_count() -> jax.Array:
-        return jnp.where(top_k > 0, _lowest_limit(keys, jnp.ones_like(keys), top_k), unbounded)
+        return jnp.where(
+            top_k > 0, _lowest_limit(keys, jnp.ones_like(keys), top_k, split), unbounded
+        )
 
     count_limit = lax.cond((top_k > 0).any(), by_count, lambda: unbounded)
 
     def by_mass() -> jax.Array:
         weights = jnp.where(keys <= count_limit, jnp.exp(-gaps), 0)
-        scale = _CERTAIN / exact_sum(weights)
+        scale = _CERTAIN / exact_sum(weights, split)
         masses = jnp.round(weights * scale).astype(jnp.int32)
-        total = masses.sum(axis=-1, keepdims=True)
+        total = split.exact_add(masses.sum(axis=-1, keepdims=True))
         needed = jnp.clip(jnp.ceil(top_p * total).astype(jnp.int32), 1, total)
-        return jnp.where(top_p < 1, _lowest_limit(keys, masses, needed), count_limit)
+        return jnp.where(top_p < 1, _lowest_limit(keys, masses, needed, split), count_limit)
 
     limit = lax.cond((top_p < 1).any(), by_mass, lambda: count_limit)
     return (keys <= limit) & (gaps <= -jnp.log(settings[Column.MIN_P]))
 
 
-def _lowest_limit(keys: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
+def _lowest_limit(
+    keys: jax.Array, weights: jax.Array, needed: jax.Array, split: Split
+) -> jax.Array:
     """The least limit [B, 1] at which the weights of the keys up to it add up to `needed`.
 
     A search on the limit's bits, since sorting a vocabulary costs a GPU half a millisecond.
@@ -109,7 +117,9 @@ def _lowest_limit(keys: jax.Array, weights: jax.Array, needed: jax.Array) -> jax
         sums = lax.reduce(
             within, [jnp.int32(0)] * len(tried), lambda a, b: list(map(jnp.add, a, b)), (1,)
         )
-        short = functools.reduce(jnp.add, [(s[:, None] < needed).astype(jnp.int32) for s in sums])
+        short = functools.reduce(
+            jnp.add, [(s[:, None] < needed).astype(jnp.int32) for s in split.exact_add(sums)]
+        )
         return lax.optimization_barrier(low + (short << shift))
 
     def fewest_passes(low: jax.Array) -> jax.Array:
@@ -123,7 +133,7 @@ def _lowest_limit(keys: jax.Array, weights: jax.Array, needed: jax.Array) -> jax
     return lax.platform_dependent(jnp.zeros_like(needed), cpu=least_work, default=fewest_passes)
 
 
-def gumbel(settings: Settings, vocab_size: int, ids: jax.Array | None = None) -> jax.Array:
+def gumbel(settings: Settings, ids: jax.Array) -> jax.Array:
     """float32 [B, V], from a counter-based hash, so that it needs no state and no JAX version."""
     columns = (Column.SEED_LOW, Column.SEED_HIGH, Column.CHOICE, Column.POSITION)
     first, second = jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)
@@ -131,8 +141,7 @@ def gumbel(settings: Settings, vocab_size: int, ids: jax.Array | None = None) ->
         word = lax.bitcast_convert_type(settings[column], jnp.uint32)
         first = _mix(first ^ word) + second
         second = _mix(second + first)
-    ids = (jnp.arange(vocab_size) if ids is None else ids).astype(jnp.uint32)
-    bits = _mix(_mix(_mix(ids) ^ first) + second)
+    bits = _mix(_mix(_mix(ids.astype(jnp.uint32)) ^ first) + second)
     # Winners come from uniforms near zero, where float32 keeps all 32 bits.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))

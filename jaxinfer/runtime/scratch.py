@@ -47,7 +47,8 @@ def _block_bytes(block: BlockShape, config: ModelConfig, setup: Setup) -> int:
     control, compute = setup.control, setup.compute
     prefilled = control.prefill_rows * PAGE_SIZE
     tokens = max(prefilled, 8 * control.decode_rows)  # Decoding splits its sums.
-    floats = 4 * config.hidden_size + _mixer_floats(block.mixer, config)
+    # On a mesh the rest is an upper bound, and each rank may also hold all ranks' terms of a sum.
+    floats = (3 + setup.split.ranks) * config.hidden_size + _mixer_floats(block.mixer, config)
     total = 4 * tokens * (floats + _mlp_floats(block.mlp, compute))
     if isinstance(block.mlp, MoeShape):
         total += max(

@@ -11,7 +11,6 @@ from jaxinfer.options import Options
 from jaxinfer.runtime.device import Device, choose_backend
 from jaxinfer.runtime.drafting import check_support, draft_lengths
 from jaxinfer.runtime.memory import Memory, memory_without_pool
-from jaxinfer.runtime.mesh import mesh_of_one
 from jaxinfer.runtime.packing import FLOATS
 from jaxinfer.runtime.state import Control
 from jaxinfer.runtime.steps import Setup
@@ -112,7 +111,7 @@ def size_up(model: StoredModel, options: Options, device: Device, sweep: bool = 
         lengths = draft_lengths(model.drafter, options.k, sweep)
         round_rows = None if options.k or sweep else defaults.round_rows
         control = dataclasses.replace(control, most_drafts=max(lengths), round_rows=round_rows)
-    setup = Setup(compute, control, model.vocab_size)
+    setup = Setup(compute, control, model.vocab_size, device.split)
 
     def holding(expanded: bool) -> Sizing:
         weights = _layout(model, options.dtype, options.quant, backend, device, expanded)
@@ -142,9 +141,16 @@ def _layout(
     device: Device,
     expanded: bool,
 ) -> WeightLayout:
-    mesh = mesh_of_one(device.handle)
     return WeightLayout(
-        model.config, model.encodings, dtype, quant, backend, mesh, expanded, model.drafter
+        model.config,
+        model.encodings,
+        dtype,
+        quant,
+        backend,
+        device.mesh(0),
+        expanded,
+        model.drafter,
+        device.split,
     )
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Batch, Compute
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime import guides
 from jaxinfer.runtime.models import Models
@@ -27,6 +28,7 @@ class Setup:
     compute: Compute
     control: Control
     vocab_size: int  # The ids that may be sampled. The model may have more logits.
+    split: Split = ONE
 
     @property
     def mask_shape(self) -> tuple[int, int]:
@@ -42,9 +44,9 @@ def decode(setup: Setup, rows: int, models: Models, state: State) -> State:
     batch, settings = next_tokens(setup, rows, state)
     hidden, layers = models.forward(batch, state.layers)
     logits = models.target.logits(hidden, setup.compute)[:rows]
-    allowed = guides.masked(logits[:, : setup.vocab_size], state.masks[batch.slots, 0], settings)
+    allowed = masked(setup, logits, state.masks[batch.slots, 0], settings)
     tokens = draw(setup, state, batch.slots, settings, allowed)
-    made = records(setup, settings, tokens, logits).at[:, -1].set(batch.lengths)
+    made = records(setup, models.target, settings, tokens, logits).at[:, -1].set(batch.lengths)
     return state._replace(
         layers=layers,
         control=advance(setup, state.control, batch, tokens),
@@ -65,6 +67,11 @@ def next_tokens(setup: Setup, rows: int, state: State) -> tuple[Batch, Settings]
     return Batch(tokens, positions, slots, table, setup.compute, lengths), settings
 
 
+def masked(setup: Setup, logits: jax.Array, masks: jax.Array, settings: Settings) -> jax.Array:
+    known = setup.split.below(logits, setup.vocab_size)
+    return guides.masked(known, setup.split.share(masks, known.shape[1] // 32), settings)
+
+
 @jax.named_scope("sample")
 def draw(
     setup: Setup,
@@ -80,8 +87,8 @@ def draw(
 
     `logits` are over the vocabulary, or for a drafter over the candidates `ids` [B, n].
     """
-    size = setup.vocab_size
-    allowed = logits[:, :size] if ids is None else jnp.where(ids < size, logits, -jnp.inf)
+    size, split = setup.vocab_size, setup.split
+    allowed = split.below(logits, size) if ids is None else jnp.where(ids < size, logits, -jnp.inf)
     ahead = jnp.reshape(index, (-1, 1))
     if drafts is not None:
         settings = settings.ahead(ahead)
@@ -89,27 +96,27 @@ def draw(
     def adjusted() -> jax.Array:
         rows = slots if ids is None else (slots[:, None], ids)
         marks, bias = (x.at[rows].get(mode="clip") for x in (state.marks, state.bias))
+        if ids is None:
+            marks, bias = (split.share(x, allowed.shape[1]) for x in (marks, bias))
+        columns = split.ids(allowed.shape[1]) if ids is None else ids
         for place, draft in enumerate(() if drafts is None else drafts.T[:, :, None]):
-            marks += COUNT * (
-                (place < ahead) & (draft == (jnp.arange(size) if ids is None else ids))
-            )
+            marks += COUNT * ((place < ahead) & (draft == columns))
         return adjust(allowed, settings, marks, bias)
 
     scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
-    if ids is None:
-        return sample(scores, settings)
-    chosen = jnp.take_along_axis(ids, sample(scores, settings, ids)[:, None], axis=1)
-    return jnp.minimum(chosen[:, 0], size - 1)
+    return jnp.minimum(sample(scores, settings, ids, split), size - 1)
 
 
 @jax.named_scope("sample")
-def records(setup: Setup, settings: Settings, tokens: jax.Array, logits: jax.Array) -> jax.Array:
+def records(
+    setup: Setup, model: Decoder, settings: Settings, tokens: jax.Array, logits: jax.Array
+) -> jax.Array:
     logprobs = lax.cond(
         settings[Column.LOGPROBS].any(),
-        lambda: logprob_columns(logits, tokens, setup.vocab_size),
+        lambda: _logprobs(setup, model, tokens, logits),
         lambda: jnp.zeros((len(tokens), LOGPROB_COLUMNS), jnp.int32),
     )
-    return _records(tokens, logits, logprobs)
+    return _records(setup, tokens, logits, logprobs)
 
 
 def advance(setup: Setup, control: jax.Array, batch: Batch, tokens: jax.Array) -> jax.Array:
@@ -152,13 +159,17 @@ def score(
     """For one row of the latest prefill: the records of `targets` [PAGE_SIZE], and the logits."""
     hidden = lax.dynamic_slice_in_dim(hidden, row * PAGE_SIZE, PAGE_SIZE)
     logits = model.logits(hidden, setup.for_prefill)
-    logprobs = logprob_columns(logits, targets, setup.vocab_size)
-    return _records(targets, logits, logprobs), logits
+    return _records(setup, targets, logits, _logprobs(setup, model, targets, logits)), logits
 
 
-def _records(tokens: jax.Array, logits: jax.Array, logprobs: jax.Array) -> jax.Array:
-    unused = jnp.zeros((len(tokens), 2), jnp.int32)
-    return jnp.column_stack([tokens, jnp.isfinite(logits).all(axis=1), logprobs, unused])
+def _logprobs(setup: Setup, model: Decoder, tokens: jax.Array, logits: jax.Array) -> jax.Array:
+    real = setup.split.below(logits, model.config.vocab_size)
+    return logprob_columns(real, tokens, setup.vocab_size, setup.split)
+
+
+def _records(setup: Setup, tokens: jax.Array, logits: jax.Array, logprobs: jax.Array) -> jax.Array:
+    faults = setup.split.exact_add((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
+    return jnp.column_stack([tokens, faults == 0, logprobs, jnp.zeros((len(tokens), 2), jnp.int32)])
 
 
 def patch(control: jax.Array, changes: jax.Array) -> jax.Array:

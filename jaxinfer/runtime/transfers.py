@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxinfer.runtime.mesh import placed
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -26,8 +27,8 @@ def entry_type(types: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     """What `read` returns: a group's members lie where the pages or slots did."""
 
     def stacked(like: Any, count: int) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(like.sharding.mesh, PartitionSpec(None, *like.sharding.spec[1:]))
-        return jax.ShapeDtypeStruct((count, *like.shape[1:]), like.dtype, sharding=sharding)
+        own = jax.ShapeDtypeStruct((count, *like.shape[1:]), like.dtype)
+        return placed(own, like.sharding.mesh, divided=True)
 
     return [stacked(types[group[0]], len(group)) for group in alike(types)]
 

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.errors import CheckpointError
 from jaxinfer.layers.spec import WeightSpec
-from jaxinfer.runtime.loading import _load_weights, _StoredTensors
+from jaxinfer.runtime.loading import load_weights
 from jaxinfer.runtime.models import DRAFTER
-from jaxinfer.runtime.packing import FLOATS, Source
+from jaxinfer.runtime.packing import FLOATS
 from jaxinfer.runtime.runner import DeviceRunner
+from jaxinfer.runtime.shards import Window
+from jaxinfer.runtime.tensors import Ranks, StoredTensors
 from jaxinfer.runtime.weights import Piece, Run, WeightLayout, names_in
 
 
-class Update(_StoredTensors):
+class Update(StoredTensors):
     """Tensors that are known to fit. Unless they must be `whole`, any pieces of the model will do.
 
     Without `head`, a drafter keeps its own tensors.
@@ -47,11 +49,11 @@ class Update(_StoredTensors):
                 spelled = holder.spelled(own) if holder else repr(name)
                 raise CheckpointError(f"{self.name} lacks tensor {spelled}, {why}")
 
-    def matrix(self, name: str, source: Source) -> tuple[Any, ...]:
-        arrays = super().matrix(name, source)
-        if source.encoding in FLOATS:
-            return (arrays[0].astype(source.encoding, copy=False),)
-        return arrays
+    def matrix(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
+        each = super().matrix(name, window, ranks)
+        if window.encoding in FLOATS:
+            return [(values.astype(window.encoding, copy=False),) for (values,) in each]
+        return each
 
     def write(self, runner: DeviceRunner) -> None:
         """If this raises, the runner must take no step until these pieces are written again.
@@ -63,7 +65,7 @@ class Update(_StoredTensors):
         held = {p: [next(leaves) for _ in jax.tree.leaves(t)] for p, t in layout.types.items()}
         chosen = {piece: self._buffers(piece, held[piece]) for piece in self.pieces}
         try:
-            _load_weights(runner.plan.catalog, self, runner.executables, False, chosen)
+            load_weights(runner.plan.catalog, self, runner.executables, False, chosen)
         finally:
             runner.weights = tuple(leaf for each in (held | chosen).values() for leaf in each)
         runner.resume()
@@ -81,9 +83,9 @@ class Update(_StoredTensors):
 
     def _check_formats(self, run: Run) -> None:
         """Another float type is cast on the host, where that gives what a fresh load would."""
-        for name, source in zip(run.names, run.packing.sources, strict=True):
+        for name, source, window in zip(run.names, run.packing.sources, run.windows, strict=True):
             tensor = self._holder(name).tensors[name.removeprefix(DRAFTER)]
-            new, old = tensor.encoding, source.encoding
+            new, old = tensor.encoding, window.encoding
             floats = new in FLOATS and old in FLOATS
             if new == old or (floats and old in ("float32", source.format)):
                 continue

@@ -1,22 +1,28 @@
 """A model's weights as the device holds them: described, packed, and flattened once."""
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.layers.cuts import Cut, Span, in_blocks
+from jaxinfer.layers.linear import Widened
 from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
-from jaxinfer.runtime.mesh import AnyMesh, placed
+from jaxinfer.runtime.mesh import AnyMesh, own_shape, placed
 from jaxinfer.runtime.models import DRAFTER, Models, build_models
 from jaxinfer.runtime.packing import FLOATS, Packing, Source, format_under
-from pallas_kernels import Backend, Experts, leading_axes, stack
+from jaxinfer.runtime.shards import Window, block_of
+from pallas_kernels import Backend, stack
 
 # On the kernels, a head in one of these formats gets a second copy for drafting, in the last.
 _WIDE, _COARSE = (*FLOATS, "q8_0", "fp8", "fp8_block", "bfp8"), "q4_0"
@@ -38,9 +44,11 @@ class Outline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def outline(config: ModelConfig, drafter: DrafterConfig | None = None) -> Outline:
+def outline(
+    config: ModelConfig, drafter: DrafterConfig | None = None, split: Split = ONE
+) -> Outline:
     asked: list[WeightSpec] = []
-    models = build_models(config, drafter, asked.append)
+    models = build_models(config, drafter, asked.append, split)
     return Outline(tuple(asked), models.keepers)
 
 
@@ -49,6 +57,7 @@ class Run(NamedTuple):
 
     names: tuple[str, ...]
     packing: Packing
+    windows: tuple[Window, ...]
 
 
 Piece = Run | WeightSpec  # A part of a matrix, or a whole vector.
@@ -66,10 +75,11 @@ class WeightLayout:
     mesh: AnyMesh
     expanded: bool = False  # Whether `dtype` holds every matrix, once its format has rounded it.
     drafter: DrafterConfig | None = None
+    split: Split = ONE
 
     @property
     def outline(self) -> Outline:
-        return outline(self.config, self.drafter)
+        return outline(self.config, self.drafter, self.split)
 
     @property
     def specs(self) -> tuple[WeightSpec, ...]:
@@ -111,11 +121,11 @@ class WeightLayout:
     @functools.cached_property
     def formats(self) -> tuple[tuple[str, ...], ...]:
         """What the leaves' types do not tell: for each run, its held format and its sources'."""
-        return tuple((p.held, *(source.format for source in p.sources)) for _, p in self.runs)
+        return tuple((p.held, *(source.format for source in p.sources)) for _, p, _ in self.runs)
 
     @functools.cached_property
     def format_bytes(self) -> dict[str, int]:
-        """The target's matrices' bytes on the device by format, largest first."""
+        """The target's matrices' bytes on a device by format, largest first."""
         sizes = Counter[str]()
         for run in (run for run in self.runs if run not in self.drafter_pieces):
             size, outputs = tree_bytes(self.types[run]), run.packing.shape[0]
@@ -124,42 +134,61 @@ class WeightLayout:
         return dict(sizes.most_common())
 
     def packed_type(self, packing: Packing) -> Any:
-        weight = packing.output_type
-        if isinstance(weight, Experts):
-            return placed(weight, self.mesh, packing.axes[:1])
-        return placed(weight, self.mesh, leading_axes(weight, *packing.axes))
+        return placed(packing.output_type, self.mesh, bool(packing.divided))
 
     def models(self, leaves: Sequence[Any]) -> Models:
         values = jax.tree.unflatten(jax.tree.structure(list(self.types.values())), leaves)
         held = dict(zip(self.types, values, strict=True))
 
         def provide(spec: WeightSpec) -> Any:
-            return stack([held[run] for run in self.pieces[spec]]) if spec.is_matrix else held[spec]
+            if not spec.is_matrix:
+                return held[spec]
+            runs = cast(tuple[Run, ...], self.pieces[spec])
+            weight, columns = stack([held[run] for run in runs]), runs[0].windows[0].columns
+            if spec.columns and columns and columns != spec.columns:
+                return Widened(weight, spec.columns, columns)
+            return weight
 
-        return build_models(self.config, self.drafter, provide)
+        return build_models(self.config, self.drafter, provide, self.split)
 
     def _runs(self, spec: WeightSpec) -> Iterator[Run]:
-        sources = {name: self._source(spec, name, *shape) for name, shape in spec.sources}
+        rows = spec.rows or (None,) * len(spec.sources)
+        parts = [
+            (name, *self._part(spec, name, shape, cut))
+            for (name, shape), cut in zip(spec.sources, rows, strict=True)
+        ]
+        experts = spec.owned.size if spec.owned else spec.experts
         for held, group in itertools.groupby(
-            sources, lambda name: self.dtype if self.expanded else sources[name].format
+            parts, lambda part: self.dtype if self.expanded else part[1].format
         ):
-            names = tuple(group)
-            joined = tuple(sources[name] for name in names)
-            yield Run(names, Packing(joined, held, spec.axes, self.backend, spec.experts))
+            names, sources, windows = zip(*group, strict=True)
+            divided: Any = (
+                None if windows[0].is_whole else "columns" if windows[0].columns else "rows"
+            )
+            yield Run(names, Packing(sources, held, self.backend, experts, divided), windows)
 
-    def _source(self, spec: WeightSpec, name: str, outputs: int, inputs: int) -> Source:
-        encoding = self.encodings[name]
+    def _part(
+        self, spec: WeightSpec, name: str, shape: tuple[int, ...], rows: Cut | None
+    ) -> tuple[Source, Window]:
+        (outputs, inputs), count = shape, spec.experts or 1
+        window = Window((outputs, inputs), self.encodings[name], experts=count)
+        if spec.is_divided:
+            window = dataclasses.replace(window, rows=rows, owned=spec.owned)
+        encoding = window.own_encoding
         if self.quant and name not in spec.delicate:
             format = format_under(self.quant, encoding)
         else:
             format = self.dtype if encoding in FLOATS else encoding
         if spec.coarse and format in _WIDE and self.backend is not Backend.PORTABLE:
             format = _COARSE
-        return Source((outputs, inputs), encoding, format)
+        if spec.columns and set(spec.columns.spans) != {(Span(0, inputs),)}:
+            columns = in_blocks(spec.columns, block_of(window.encoding, format)[1])
+            window = dataclasses.replace(window, columns=columns)
+        return Source(window.own_shape, encoding, format), window
 
     def _vector_type(self, spec: WeightSpec) -> Any:
-        size = sum(shape[0] for shape in spec.shapes)
-        return placed(jax.ShapeDtypeStruct((size,), jnp.float32), self.mesh, spec.axes)
+        sizes = [cut.size for cut in spec.rows] or [shape[0] for shape in spec.shapes]
+        return placed(jax.ShapeDtypeStruct((sum(sizes),), jnp.float32), self.mesh, spec.is_divided)
 
 
 def names_in(piece: Piece) -> tuple[str, ...]:
@@ -167,4 +196,5 @@ def names_in(piece: Piece) -> tuple[str, ...]:
 
 
 def tree_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """On one device."""
+    return sum(math.prod(own_shape(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -14,7 +14,9 @@ def build_drafter(config: DrafterConfig, provide: Provider, tables: Tables) -> D
     if isinstance(config, NgramConfig):
         return Lookup(config)
     if isinstance(config, ModelConfig):
-        return (RecurrentModel if config.is_recurrent else AttentionModel)(config, provide)
+        return (RecurrentModel if config.is_recurrent else AttentionModel)(
+            config, provide, tables.split
+        )
     if isinstance(config, MtpConfig):
         return MtpHead(config, provide, tables)
     return BlockDrafter(config, provide, tables)

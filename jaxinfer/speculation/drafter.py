@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from jaxinfer.layers.batch import Batch, Capacity, Compute
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Table
+from jaxinfer.layers.split import ONE, Split
 
 States = tuple[Any, ...]  # One entry for each of a drafter's `keepers`.
 
@@ -19,8 +20,9 @@ States = tuple[Any, ...]  # One entry for each of a drafter's `keepers`.
 class Tables(NamedTuple):
     """What a drafter may borrow from the target."""
 
-    embedding: Linear
-    head: Linear
+    embedding: Table
+    head: Table
+    split: Split = ONE
 
 
 class Seen(NamedTuple):
@@ -45,7 +47,8 @@ class Choose(Protocol):
     ) -> jax.Array:
         """Draft number `index`, int32 [B], drawn with the settings and noise that will judge it.
 
-        logits  float32 [B, n]: over the vocabulary, or over the candidates `ids` [B, n]
+        logits  float32 [B, n]: over a rank's share of the vocabulary, or over the candidates `ids`
+                [B, n], which may differ from rank to rank
         drafts  int32 [B, k], of which those before `index` count, for penalties
         """
 
@@ -55,9 +58,6 @@ class Keeper(Protocol):
 
     @property
     def paged(self) -> bool: ...
-
-    @property
-    def state_axes(self) -> tuple[str | None, ...]: ...
 
     def state_type(self, capacity: Capacity, compute: Compute) -> Any: ...
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.speculation.drafter import Choose, Drafts, Keeper, Seen, States
@@ -21,8 +22,8 @@ from jaxinfer.speculation.tails import Tails, keep_tails, tails_before
 class DraftModel:
     taps = ()
 
-    def __init__(self, config: ModelConfig, provide: Provider) -> None:
-        self.model = Decoder(config, provide)
+    def __init__(self, config: ModelConfig, provide: Provider, split: Split = ONE) -> None:
+        self.model = Decoder(config, provide, split)
 
     def read(self, batch: Batch, states: States) -> States:
         return self.model(batch, states).states

@@ -30,18 +30,18 @@ class MtpHead:
             return AddNorm(provide, name, body.hidden_size, body.norm_eps)
 
         self.body = body = config.body
-        self.embedding, self.head = tables
+        self.embedding, self.head = tables.embedding, tables.head
         if config.own_embedding:
-            self.embedding = table(provide, "model.embed_tokens", body)
+            self.embedding = table(provide, "model.embed_tokens", body, tables.split)
         self.embedding_norm, self.hidden_norm = norm("embedding_norm"), norm("hidden_norm")
-        self.join = Linear(provide, {"fc": body.hidden_size}, 2 * body.hidden_size, (None, None))
+        self.join = Linear(provide, {"fc": body.hidden_size}, 2 * body.hidden_size)
         self.blocks = [
-            Block(provide, f"model.layers.{i}", shape, body, ops.Sight(first=1))
+            Block(provide, f"model.layers.{i}", shape, body, ops.Sight(first=1), tables.split)
             for i, shape in enumerate(body.blocks)
         ]
         self.norm = norm("model.norm")
         if config.own_head:
-            self.head = table(provide, "lm_head", body)
+            self.head = table(provide, "lm_head", body, tables.split)
 
     @property
     def keepers(self) -> tuple[Keeper, Keeper]:

@@ -14,7 +14,6 @@ from pallas_kernels import PAGE_SIZE
 @dataclass(frozen=True)
 class _History:
     paged = True
-    state_axes = (None,)
 
     def state_type(self, capacity: Capacity, compute: Compute) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((capacity.pages, PAGE_SIZE), jnp.int32)

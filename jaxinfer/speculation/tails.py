@@ -18,7 +18,6 @@ class Tails:
     size: int
     dtype: str = "float32"
     paged = True
-    state_axes = (None,)
 
     def state_type(self, capacity: Capacity, compute: Compute) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((capacity.pages, self.size), jnp.dtype(self.dtype))

@@ -5,21 +5,23 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.arrays import rounded
+from pallas_kernels.arrays import rounded, spread
 from pallas_kernels.backend import Backend
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import dispatch, tile_rows
 from pallas_kernels.weights import Experts
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "prefill"))
+@functools.partial(jax.jit, static_argnames=("sets", "backend", "prefill"))
 def mix_experts(
     x: jax.Array,
     ids: jax.Array,
     shares: jax.Array,
     first: tuple[Experts, ...],
     down: Experts,
+    inner_places: jax.Array | None = None,
     *,
+    sets: int = 1,
     backend: Backend,
     prefill: bool,
 ) -> jax.Array:
@@ -28,18 +30,27 @@ def mix_experts(
     x            [M, K]
     ids, shares  [tokens, chosen]. Rows past `tokens` are padding: they read no expert and give 0.
     first        (gate, up) for silu(gate) * up, or (up,) for relu(up) ** 2
+    inner_places for `spread`, between those and `down`
+    sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
     """
-    rows = tile_rows(ids.size, down.count, backend, prefill)
-    tiles, owners, places = dispatch(x, ids, down.count, rows)
+    rows = tile_rows(ids.size, sets * down.count, backend, prefill)
+    gather = sets > 1 and backend is Backend.PORTABLE  # Its loop needs the unused tiles last.
+    tiles, owners, places = dispatch(x, ids, down.count, rows, gather, some_absent=sets > 1)
     if backend is Backend.PORTABLE:
-        out = reference.through_experts(tiles, first, down, owners, rows, prefill)
+        out = reference.through_experts(tiles, first, down, inner_places, owners, rows, prefill)
     else:
         from pallas_kernels.matmul.kernel import grouped_matmul
 
         inner = grouped_matmul(tiles, first, owners, rows, True, backend)
+        if inner_places is not None:
+            inner = spread(inner[:, : first[0].shape[0]], inner_places)
         out = grouped_matmul(inner, (down,), owners, rows, False, backend)
-    terms = (
+    terms = [
         rounded(out.at[place].get(mode="clip")[:, : down.shape[0]] * share[:, None])
         for place, share in zip(places.T, shares.T, strict=True)
-    )
+    ]
+    if sets > 1:  # What was not written may hold anything.
+        terms = [
+            jnp.where(own[:, None] < 0, 0, term) for own, term in zip(ids.T, terms, strict=True)
+        ]
     return jnp.pad(functools.reduce(jnp.add, terms), ((0, len(x) - len(ids)), (0, 0)))

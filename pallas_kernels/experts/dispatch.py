@@ -19,15 +19,20 @@ def most_tiles(assignments: int, experts: int, rows: int) -> int:
 
 
 def dispatch(
-    x: jax.Array, ids: jax.Array, experts: int, rows: int
+    x: jax.Array,
+    ids: jax.Array,
+    experts: int,
+    rows: int,
+    gather: bool = False,
+    some_absent: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the tiles [T * rows, K]; each one's expert [T]; and where each of `ids` went.
 
     Unused tiles come last, with the expert -1. One token needs no gathering, and gives one tile
-    that stands for all.
+    that stands for all, unless told to `gather`. With `some_absent`, a negative id goes nowhere.
     """
     tokens, chosen = ids.shape
-    if tokens == 1:
+    if tokens == 1 and not gather:
         return pad_to(x[:rows], rows, x.shape[1]), ids[0], rows * jnp.arange(chosen)[None]
     flat, order = ids.reshape(-1), jnp.arange(ids.size)
     expert, tile = jnp.arange(experts), jnp.arange(most_tiles(ids.size, experts, rows))
@@ -36,6 +41,8 @@ def dispatch(
     ends = jnp.where(expert <= expert[:, None], tiles, 0).sum(axis=1)
     earlier = ((flat == flat[:, None]) & (order < order[:, None])).sum(axis=1)
     places = (ends - tiles)[flat] * rows + earlier
+    if some_absent:
+        places = jnp.where(flat < 0, len(tile) * rows + order, places)
     owners = jnp.where(tile < ends[-1], (ends <= tile[:, None]).sum(axis=1), -1)
     sources = jnp.zeros(len(tile) * rows, jnp.int32)
     sources = sources.at[places].set(order // chosen, mode="drop", unique_indices=True)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.arrays import spread
 from pallas_kernels.matmul import portable_activation, portable_product
 from pallas_kernels.weights import Experts
 
@@ -12,6 +13,7 @@ def through_experts(
     tiles: jax.Array,
     first: tuple[Experts, ...],
     down: Experts,
+    inner_places: jax.Array | None,
     owners: jax.Array,
     rows: int,
     prefill: bool,
@@ -22,7 +24,9 @@ def through_experts(
     def add_tile(index: jax.Array, out: jax.Array) -> jax.Array:
         owner, x = owners[index], tiles[jnp.minimum(index, len(tiles) - 1)]
         inner = portable_activation(x, tuple(weight[owner] for weight in first), prefill)
-        return out.at[index].set(portable_product(inner, down[owner], prefill))
+        return out.at[index].set(
+            portable_product(spread(inner, inner_places), down[owner], prefill)
+        )
 
     out = jnp.zeros((len(owners), rows, down.shape[0]), jnp.float32)
     return lax.fori_loop(0, (owners >= 0).sum(), add_tile, out).reshape(-1, down.shape[0])

@@ -77,7 +77,7 @@ def test_two_models_take_turns_and_close_apart(folder, expected, tmp_path):
 
 @pytest.mark.parametrize("fault", ["interrupt", "no room"])
 def test_a_load_that_fails_holds_nothing_through_its_traceback(folder, expected, held, fault):
-    read = loading._StoredTensors.matrix
+    read = loading.StoredTensors.matrix
 
     def matrix(self, name, source):
         if name == "model.layers.1.self_attn.o_proj.weight":
@@ -87,7 +87,7 @@ def test_a_load_that_fails_holds_nothing_through_its_traceback(folder, expected,
         return read(self, name, source)
 
     with load(folder) as first, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading._StoredTensors, "matrix", matrix)
+        patch.setattr(loading.StoredTensors, "matrix", matrix)
         refused = pytest.raises(OptionError, match=f"still holds .*{folder}.*; close")
         with refused if fault == "no room" else interrupted() as kept:
             load(folder)

@@ -33,7 +33,7 @@ def test_sizes(given, size):
         ("spec", ["eagle", False]),
         ("draft", ["", 3]),
         ("k", [8, -1, False]),
-        ("mesh", ["tp=2", "dp=2,tp=1", "", 1]),
+        ("mesh", ["tp=0", "tp=2,tp=2", "pp=2", "tp=4096,dp=2", "tp", "", 1]),
         ("prefix_cache", ["false", 0]),
         ("cache_dir", ["", "a\0b", 3, b"a"]),
         ("kv_cache_bytes", [0, "4G", "-1GiB", "GiB", "1e9", 1e9, True, "9" * 5000]),

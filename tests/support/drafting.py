@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.layers.batch import Batch, Capacity, Compute
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Table
 from jaxinfer.speculation.drafter import Seen, Tables
 from pallas_kernels import PAGE_SIZE, Backend, Experts, pack
 
@@ -36,9 +36,7 @@ class Driver:
 
     def __init__(self, build, checkpoint, embedding, head):
         def table(values):
-            return Linear(
-                provider(lambda _: values), {"": len(values)}, values.shape[1], (None, None)
-            )
+            return Table(provider(lambda _: values), "", *values.shape)
 
         asked = []
         build(asked.append, Tables(None, None))

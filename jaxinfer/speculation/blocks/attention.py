@@ -1,5 +1,7 @@
 """Attention from a block to the target's context and to itself, both in one pool."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,34 +9,41 @@ from flax import nnx
 import pallas_kernels as ops
 from jaxinfer.layers.attention import Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
+from jaxinfer.layers.cuts import Cut, by_groups
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.spec import Provider, WeightSpec
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.block_config import BlockConfig, Mask
-from jaxinfer.speculation.blocks.parts import flat
 from pallas_kernels.weights import Stacked
 
 
 class BlockAttention(nnx.Module):
     paged = True
-    state_axes = (None, "heads")
 
-    def __init__(self, provide: Provider, name: str, config: BlockConfig, mask: Mask) -> None:
-        def projection(parts: str, size: int) -> Linear:
+    def __init__(
+        self, provide: Provider, name: str, config: BlockConfig, mask: Mask, split: Split = ONE
+    ) -> None:
+        def projection(parts: str, size: int, heads: Cut) -> Linear:
             outputs = {f"{name}.{part}_proj": size for part in parts}
-            return Linear(provide, outputs, body.hidden_size, ("heads", "hidden"), body.qkv_bias)
+            rows = [heads.times(body.head_dim)] * len(parts)
+            return Linear(provide, outputs, body.hidden_size, body.qkv_bias, rows=rows)
 
-        self.body = body = config.body
+        body = config.body
+        shared, own = by_groups(body.kv_heads, body.heads // body.kv_heads, split.ranks)
+        self.body = dataclasses.replace(body, heads=own.size, kv_heads=shared.size)
         self.sight = ops.Sight(window=mask.window, whole_run=not mask.causal)
         self.value_scale = config.value_scale
         queries, out = body.heads * body.head_dim, {f"{name}.o_proj": body.hidden_size}
         norms = tuple((f"{name}.{part}_norm.weight", (body.head_dim,)) for part in "qk")
         # Apart, because the context has no queries.
-        self.q, self.kv = projection("q", queries), projection("kv", body.kv_heads * body.head_dim)
-        self.norms = nnx.Param(provide(WeightSpec(norms, (None,))))
-        self.sinks = (
-            flat(provide, f"{name}.attention_sink_bias", body.heads) if config.sinks else None
+        self.q = projection("q", queries, own)
+        self.kv = projection("kv", body.kv_heads * body.head_dim, shared)
+        self.norms = nnx.Param(provide(WeightSpec(norms)))
+        sinks = WeightSpec(
+            ((f"{name}.attention_sink_bias", (body.heads,)),), (own,), typical=(0.0, 0.1)
         )
-        self.out = Linear(provide, out, queries, ("hidden", "heads"), body.output_bias)
+        self.sinks = nnx.Param(provide(sinks)) if config.sinks else None
+        self.out = Linear(provide, out, queries, body.output_bias, columns=own.times(body.head_dim))
 
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         sizes = (capacity.pages, self.body.kv_heads, self.body.head_dim)

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxinfer.layers.attention import Placement
 from jaxinfer.layers.batch import Batch
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Linear, Table
 from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.spec import Provider
 from jaxinfer.models.block_config import BlockConfig, Mask
@@ -32,25 +32,27 @@ _Step = Callable[[jax.Array, jax.Array, jax.Array], _Pair]
 
 class BlockDrafter:
     def __init__(self, config: BlockConfig, provide: Provider, tables: Tables) -> None:
-        body, hidden = config.body, config.body.hidden_size
+        body, hidden, split = config.body, config.body.hidden_size, tables.split
         self.config, self.taps, self.tables = config, config.taps, tables
-        self.embedding, self.head = tables
+        self.embedding, self.head = tables.embedding, tables.head
         if config.own_embedding:
-            self.embedding = table(provide, "embed_tokens", body)
-        self.join = Linear(provide, {"fc": hidden}, len(config.taps) * hidden, (None, None))
+            self.embedding = table(provide, "embed_tokens", body, split)
+        self.join = Linear(provide, {"fc": hidden}, len(config.taps) * hidden)
         self.context_norm = AddNorm(provide, "hidden_norm", hidden, body.norm_eps)
         self.layers = [
-            Layer(provide, f"layers.{i}", config, mask)
+            Layer(provide, f"layers.{i}", config, mask, split)
             for i, mask in enumerate(config.masks or (Mask(),) * body.layers)
         ]
         self.norm = AddNorm(provide, "norm", hidden, body.norm_eps)
         if config.own_head:
-            self.head = Linear(provide, {"lm_head": config.head_size}, hidden, ("vocab", "hidden"))
+            self.head = Table(provide, "lm_head", config.head_size, hidden, split)
         # How far each of a reduced head's tokens lies from its place in the target's vocabulary.
         self.offsets = (
             flat(provide, "d2t", config.reduced_vocab, (0.0, 0.0)) if config.reduced_vocab else None
         )
-        self.markov = config.markov and MarkovHead(provide, "markov_head", config, config.markov)
+        self.markov = config.markov and MarkovHead(
+            provide, "markov_head", config, config.markov, split
+        )
         self.path = config.path and PathHead(provide, "lilicorr", config, config.path)
 
     @property
@@ -104,8 +106,10 @@ class BlockDrafter:
         (runs, k, _), compute, markov, ids = hidden.shape, anchors.compute, self.markov, None
         logits = apply(self.head, hidden, compute)
         if self.offsets is not None:
-            offsets = self.offsets.get_value().astype(jnp.int32)
-            ids = jnp.tile(jnp.arange(len(offsets)) + offsets, (runs, 1))
+            split, width = self.tables.split, logits.shape[-1]
+            offsets = split.share(self.offsets.get_value().astype(jnp.int32), width)
+            ids = jnp.tile(split.ids(width) + offsets, (runs, 1))
+            logits = split.below(logits, self.head.tokens)
 
         def step(index: jax.Array, drafts: jax.Array, memory: jax.Array) -> _Pair:
             row = logits[:, index]
@@ -128,7 +132,8 @@ class BlockDrafter:
     ) -> jax.Array:
         """Each choice is final: a draft is of use only if all before it are accepted."""
         runs, compute = len(hidden), anchors.compute
-        logprobs, ids = path.candidates(apply(self.head, hidden, compute))
+        logits = self.tables.split.below(apply(self.head, hidden, compute), self.head.tokens)
+        logprobs, ids = path.candidates(logits, self.tables.split)
         embedded = self.tables.embedding.lookup(ids.reshape(-1)).reshape(*ids.shape, -1)
         encoded = path.encode(embedded, logprobs, hidden, compute)
         scores = path.steps(encoded, tails_before(tails, anchors), anchors.starts > 0, compute)

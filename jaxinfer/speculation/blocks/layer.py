@@ -14,6 +14,7 @@ from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.shapes import MlpShape
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.block_config import BlockConfig, ConvShape, Mask
 from jaxinfer.models.decoder import Stream
 from jaxinfer.speculation.blocks.attention import BlockAttention
@@ -29,7 +30,7 @@ class Convolution(nnx.Module):
         outputs = {f"{name}.kernel_projection": 2 * shape.taps * hidden // shape.group}
         self.shape = shape
         self.base = flat(provide, f"{name}.base_kernel", 2 * shape.taps * hidden, (0.5, 0.1))
-        self.projection = Linear(provide, outputs, hidden, (None, "hidden"))
+        self.projection = Linear(provide, outputs, hidden)
 
     def __call__(self, x: jax.Array, batch: Batch) -> tuple[jax.Array, _Finish]:
         """A sublayer's input, convolved, and what convolves its output. `x` sets both kernels."""
@@ -51,7 +52,9 @@ class Convolution(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, provide: Provider, name: str, config: BlockConfig, mask: Mask) -> None:
+    def __init__(
+        self, provide: Provider, name: str, config: BlockConfig, mask: Mask, split: Split = ONE
+    ) -> None:
         def norm(part: str) -> AddNorm:
             return AddNorm(provide, f"{name}.{part}", hidden, config.body.norm_eps)
 
@@ -60,9 +63,10 @@ class Layer(nnx.Module):
 
         hidden, shape = config.body.hidden_size, config.conv
         self.attention_norm, self.attention_conv = norm("input_layernorm"), conv("attention_conv")
-        self.attention = BlockAttention(provide, f"{name}.self_attn", config, mask)
+        self.attention = BlockAttention(provide, f"{name}.self_attn", config, mask, split)
         self.mlp_norm, self.mlp_conv = norm("post_attention_layernorm"), conv("mlp_conv")
-        self.mlp = Mlp(provide, f"{name}.mlp", hidden, MlpShape(config.body.mlp_size))
+        self.mlp = Mlp(provide, f"{name}.mlp", hidden, MlpShape(config.body.mlp_size), split)
+        self.split = split
 
     @jax.jit  # Layers of one structure are traced and lowered once.
     def __call__(
@@ -72,11 +76,11 @@ class Layer(nnx.Module):
             residual, x = self.attention_norm(*stream, batch.compute)
             x, finish = _around(self.attention_conv, x, batch)
             update, pool = self.attention(x, pool, batch, placement)
-            update = finish(update)
+            update = finish(self.split.add(update, prefill=False))
         with jax.named_scope("mlp"):
             residual, x = self.mlp_norm(residual, update, batch.compute)
             x, finish = _around(self.mlp_conv, x, batch)
-            return (residual, finish(self.mlp(x, batch))), pool
+            return (residual, finish(self.split.add(self.mlp(x, batch), prefill=False))), pool
 
 
 def _around(conv: Convolution | None, x: jax.Array, batch: Batch) -> tuple[jax.Array, _Finish]:

@@ -4,18 +4,24 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.layers.batch import Compute
-from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.linear import Table
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.block_config import BlockConfig, MarkovShape
 from jaxinfer.speculation.blocks.parts import affine, apply
 
 
 class MarkovHead:
     def __init__(
-        self, provide: Provider, name: str, config: BlockConfig, shape: MarkovShape
+        self,
+        provide: Provider,
+        name: str,
+        config: BlockConfig,
+        shape: MarkovShape,
+        split: Split = ONE,
     ) -> None:
-        def table(part: str, tokens: int) -> Linear:
-            return Linear(provide, {f"{name}.{part}": tokens}, rank, ("vocab", None))
+        def table(part: str, tokens: int) -> Table:
+            return Table(provide, f"{name}.{part}", tokens, rank, split)
 
         hidden, rank = config.body.hidden_size, shape.rank
         self.rank, self.gate, self.cell = rank, None, None

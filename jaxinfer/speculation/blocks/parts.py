@@ -14,11 +14,11 @@ def flat(
     provide: Provider, name: str, size: int, typical: tuple[float, float] = (0.0, 0.1)
 ) -> nnx.Param:
     """A tensor that is too small to pack, as a float32 vector."""
-    return nnx.Param(provide(WeightSpec(((name, (size,)),), (None,), typical=typical)))
+    return nnx.Param(provide(WeightSpec(((name, (size,)),), typical=typical)))
 
 
 def affine(provide: Provider, name: str, outputs: int, inputs: int) -> Linear:
-    return Linear(provide, {name: outputs}, inputs, (None, None), bias=True)
+    return Linear(provide, {name: outputs}, inputs, bias=True)
 
 
 def padded_rows(x: jax.Array, compute: Compute) -> jax.Array:

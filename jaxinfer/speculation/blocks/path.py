@@ -13,10 +13,10 @@ from jaxinfer.layers.batch import Compute
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.spec import Provider
+from jaxinfer.layers.split import Split
 from jaxinfer.models.block_config import PATH_FEATURES, BlockConfig, PathShape
 from jaxinfer.models.decoder import Stream
 from jaxinfer.speculation.blocks.parts import affine, apply, flat, padded_rows
-from pallas_kernels.largest import largest
 
 _FEATURE_EPS = 1e-5
 
@@ -90,15 +90,16 @@ class PathHead:
         self.context_norm = AddNorm(provide, f"{name}.anchor_norm", size, eps)
         self.mix = affine(provide, f"{name}.factor_input_proj", size, 3 * size)
         ends = {f"{name}.{end}_head": shape.factor_size for end in ("out", "in")}
-        self.ends = Linear(provide, ends, size, (None, None), bias=True)
+        self.ends = Linear(provide, ends, size, bias=True)
         self.start = affine(provide, f"{name}.anchor_out_head", shape.factor_size, size)
 
-    def candidates(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def candidates(self, logits: jax.Array, split: Split) -> tuple[jax.Array, jax.Array]:
         """[B, L, vocab] -> log-probabilities and ids [B, L, C]"""
         rows, sizes = logits.reshape(-1, logits.shape[-1]), (*logits.shape[:-1], -1)
-        values, ids = largest(rows, self.shape.candidates)
+        values, ids = split.largest(rows, self.shape.candidates)
         gaps = values - values[:, :1]
-        total = jnp.exp(rows - values[:, :1]).sum(axis=1, keepdims=True)
+        own = jnp.exp(rows - values[:, :1]).sum(axis=1, keepdims=True)
+        total = split.add(own[None], prefill=False).sum(axis=0)
         return (gaps - jnp.log(total)).reshape(sizes), ids.reshape(sizes)
 
     def encode(

@@ -33,10 +33,12 @@ def load(path, random_weights=False, **options):
     checkpoint = None if planned.random_weights else planned.asked.checkpoint
     catalog = planned.plan.catalog
     tensors = (
-        loading._StoredTensors(checkpoint, None) if checkpoint else loading._RandomTensors(catalog)
+        loading.StoredTensors(checkpoint, None)
+        if checkpoint
+        else loading.RandomTensors(catalog.weights)
     )
     with contextlib.closing(Executables(catalog.all, planned.cache)) as executables:
-        leaves = loading._load_weights(catalog, tensors, executables, progress=False)
+        leaves = loading.load_weights(catalog, tensors, executables, progress=False)
     return catalog.weights.models(leaves).target
 
 

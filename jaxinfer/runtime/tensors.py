@@ -1,0 +1,61 @@
+"""Where loading gets its values: from checkpoints, or from a random generator."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.checkpoints import Checkpoint
+from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.runtime.models import DRAFTER
+from jaxinfer.runtime.shards import Window, cut_out
+from jaxinfer.runtime.weights import WeightLayout
+from pallas_kernels import random_encoded
+
+Ranks = Mapping[int, jax.Device]
+
+
+class StoredTensors:
+    def __init__(self, target: Checkpoint, drafter: Checkpoint | None) -> None:
+        self._target, self._drafter = target, drafter
+
+    def vector(self, name: str, shape: tuple[int, ...], spec: WeightSpec) -> np.ndarray:
+        return self._holder(name).read(name.removeprefix(DRAFTER))
+
+    def matrix(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
+        """Each rank's arrays."""
+        holder, name = self._holder(name), name.removeprefix(DRAFTER)
+        if window.is_whole:
+            return [tuple(holder.read_encoded(name))] * len(ranks)
+        return [*cut_out(window, list(ranks), functools.partial(holder.read_window, name))]
+
+    def _holder(self, name: str) -> Checkpoint:
+        return self._drafter if self._drafter and name.startswith(DRAFTER) else self._target
+
+
+class RandomTensors:
+    """Scaled so that activations and logits stay near 1, as in a trained model.
+
+    Each rank makes its own part, so they differ from mesh to mesh.
+    """
+
+    def __init__(self, layout: WeightLayout) -> None:
+        self._seeds = {name: seed for seed, name in enumerate(layout.outline.shapes)}
+
+    def vector(self, name: str, shape: tuple[int, ...], spec: WeightSpec) -> np.ndarray:
+        return np.random.default_rng(self._seeds[name]).normal(*spec.typical, shape)
+
+    def matrix(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
+        def own(rank: int, device: jax.Device) -> tuple[Any, ...]:
+            seed = self._seeds[name] + (0 if window.is_whole else rank * len(self._seeds))
+            there = jax.device_put(np.int32(seed), device)
+            return tuple(_random_matrix(there, window.own_encoding, window.own_shape))
+
+        return [own(*pair) for pair in ranks.items()]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _random_matrix(seed: jax.Array, encoding: str, shape: tuple[int, int]) -> tuple[jax.Array, ...]:
+    return random_encoded(jax.random.key(seed), encoding, shape)
