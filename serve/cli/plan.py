@@ -65,6 +65,7 @@ def _describe(report: Mapping[str, Any]) -> list[str]:
     )
     return [
         f"{report['model']} on {report['device']}, {report['path']}",
+        *([f"mesh {report['mesh']}: sizes are those of each device"] if report["mesh"] else []),
         *report["notes"],
         "",
         *(f"{title:<16}{size(report[key]):>11}  {more}".rstrip() for title, key, more in rows),

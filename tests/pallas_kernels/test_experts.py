@@ -60,14 +60,14 @@ def choices(tokens, count, chosen):
     return jnp.asarray(ids, jnp.int32), jnp.asarray(rng.random(ids.shape), jnp.float32)
 
 
-def in_float64(x, ids, shares, first, down):
+def in_float64(x, ids, shares, first, down, order=slice(None)):
     exact = jax.jit(lambda weight, expert: weight[expert].dequantize(jnp.float32))
     out = np.zeros((len(ids), down.shape[0]))
     for expert in np.unique(ids):
         rows, ranks = np.nonzero(np.asarray(ids) == expert)
         *gate, up = (f64(x)[rows] @ f64(exact(weight, expert)).T for weight in first)
         inner = up * (gate[0] / (1 + np.exp(-gate[0])) if gate else np.maximum(up, 0))
-        out[rows] += inner @ f64(exact(down, expert)).T * f64(shares)[rows, ranks, None]
+        out[rows] += inner[:, order] @ f64(exact(down, expert)).T * f64(shares)[rows, ranks, None]
     return out
 
 
@@ -86,6 +86,18 @@ def test_experts_equal_float64(backend, formats, hidden, size, tokens, prefill):
     got = run(mix_experts, *arguments, backend=backend, prefill=prefill)
     assert error(got[:tokens], in_float64(*arguments)) < ROUNDINGS
     assert not got[tokens:].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_one_set_of_experts_with_reordered_inputs_equals_float64(backend, tokens):
+    x, (ids, shares) = normal(0, 16, 100, dtype=jnp.bfloat16), choices(tokens, 5, 3)
+    first, down = experts(3, 100, 72, ("bfloat16",) * 3, backend)
+    ours, order = (ids == 0) | (ids == 2), jnp.arange(72)[::-1]
+    arguments = (x, jnp.where(ours, ids, -1), shares, first, down, order)
+    got = run(mix_experts, *arguments, sets=2, backend=backend, prefill=False)
+    want = in_float64(x, ours * ids, ours * shares, first, down, order)
+    assert error(got[:tokens], want) < ROUNDINGS
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -13,7 +13,12 @@ pytestmark = pytest.mark.devices
 
 # SmolLM2's heads, with every bias that a dense model can have.
 DENSE = {
-    "llama": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 144, "head_dim": 16}
+    "llama": {
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "hidden_size": 144,
+        "head_dim": 16,
+    }
     | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "qwen3": {"num_attention_heads": 8, "num_key_value_heads": 2},
 }

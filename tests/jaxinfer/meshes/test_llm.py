@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxinfer import LLM, OptionError
+from tests.support.checkpoints import write_tiny
+from tests.support.families import write_family
+from tests.support.meshes import OPTIONS, only_for
+from tests.support.packed import fewer_programs
+from tests.support.serving import ids
+
+pytestmark = pytest.mark.devices
+
+
+def test_a_mesh_that_does_not_fit_is_refused_with_those_that_do(tmp_path):
+    dense, sparse = write_tiny(tmp_path / "a", "qwen3"), write_family(tmp_path / "b", "qwen3_moe")
+    with pytest.raises(OptionError, match="These fit: 'tp=8', 'dp=2,tp=4', 'dp=4,tp=2', 'dp=8';"):
+        LLM(dense, mesh="tp=4")
+    with pytest.raises(OptionError, match=r"needs 6 devices, and JAX has 8 .*'dp=2,ep=2,tp=2'"):
+        LLM(sparse, mesh="ep=2,tp=3")
+    with pytest.raises(OptionError, match="the model has none; use 'tp=8'"):
+        LLM(dense, mesh="ep=4,tp=2")
+
+
+@pytest.mark.thorough
+def test_what_notebooks_use_works_on_a_mesh(tmp_path, monkeypatch):
+    fewer_programs(monkeypatch, prefill=(1,))
+    old, new = (write_family(tmp_path / str(seed), "qwen3_5_moe", seed=seed) for seed in (0, 1))
+    options, prompt, name = OPTIONS | {"dtype": "float32"}, ids(70, 0), "self_attn.o_proj"
+    edit = np.random.default_rng(0).normal(0, 0.1, (96, 192))
+
+    def results(llm):
+        pure = llm.functional()
+        key = next(key for key in pure.weights if name in key)
+        weights = pure.weights | {key: pure.pack(key, edit)}
+        logits, state = jax.jit(pure.prefill)(weights, pure.init_state(1, 128), np.array([prompt]))
+        step = pure.step(weights, state, np.array([5]))[0]
+        return [
+            *map(np.asarray, (logits, step)),
+            llm.hidden_states(prompt, [0]),
+            llm.logits(prompt),
+        ]
+
+    with LLM(new, **options) as llm:
+        want = results(llm)
+    before = len(jax.live_arrays())
+    with only_for("ep=2,tp=2"), LLM(old, **options, mesh="ep=2,tp=2") as llm:
+        llm.update_weights(new)
+        for ours, theirs in zip(results(llm), want, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+    assert len(jax.live_arrays()) <= before
