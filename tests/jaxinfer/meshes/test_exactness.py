@@ -48,5 +48,6 @@ def check(service, mixed, long, want):
     for event, options in (("swaps", {}), ("replays", {"swap_bytes": 0})):
         with new_engine(service, pages=7, **options):
             assert answers(service, long) == want[1]
-            assert (stats := service.stats())[event] == 1
+            stats = service.stats()
+            assert stats[event] == 1
     return stats

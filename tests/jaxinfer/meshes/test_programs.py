@@ -16,7 +16,8 @@ def _few_layers(monkeypatch):
     def shorter(asked, *others, plan=planning._plan):
         blocks = tuple(dict.fromkeys(asked.config.varied_blocks))
         config = replace(asked.config, layers=len(blocks) or LAYERS, varied_blocks=blocks)
-        return plan(asked._replace(config=config), *others)
+        tapped = getattr(asked.drafter, "taps", ())
+        return plan(asked if tapped else asked._replace(config=config), *others)
 
     monkeypatch.setattr(planning, "_plan", shorter)
 
