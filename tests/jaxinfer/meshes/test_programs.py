@@ -48,10 +48,10 @@ def test_the_portable_steps_lower_for_tpu(mesh):
     ("model", "options"),
     [
         ("qwen3-32b-tp4", {"mesh": "tp=4"}),
-        ("qwen3-32b-tp4", {"mesh": "tp=8"}),
         *(
             pytest.param(*case, marks=pytest.mark.thorough)
             for case in [
+                ("qwen3-32b-tp4", {"mesh": "tp=8"}),
                 ("Qwen3.5-35B-A3B:Q4_K_M", {"mesh": "ep=2,tp=4", "k": 3}),
                 ("qwen3.8-27b-fp8-dspark", {"mesh": "tp=8", "k": 7}),
                 ("nemotron-3.5-bolt", {"mesh": "tp=8", "spec": "off"}),
