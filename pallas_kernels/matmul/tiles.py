@@ -42,10 +42,7 @@ def choose(rows: int, outputs: int, inputs: int, bits: float, gated: bool, prefi
     depth = min(unit, 64 if bits == 16 else 128 if bits > 6 and not halved else 256)
     # Many blocks hide each other's waits, and with a third stage they would not all be resident.
     crowded = gated or (bits < 16 and many)
-    # A block that has its processor to itself must hide the memory's latency alone.
-    alone = gated and outputs // PANEL <= _PROCESSORS
-    stages = max(2, min(4, inputs // depth)) if alone else 2 if crowded else 3
-    return Tiles(round_up(rows, 8), 1, depth, stages, splits)
+    return Tiles(round_up(rows, 8), 1, depth, 2 if crowded else 3, splits)
 
 
 def choose_for_experts(

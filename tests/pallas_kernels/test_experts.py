@@ -96,7 +96,7 @@ def test_one_set_of_experts_with_reordered_inputs_equals_float64(backend, tokens
     ours, order = (ids == 0) | (ids == 2), jnp.arange(72)[::-1]
     arguments = (x, jnp.where(ours, ids, -1), shares, first, down, order)
     got = run(mix_experts, *arguments, sets=2, backend=backend, prefill=False)
-    want = in_float64(x, ours * ids, ours * shares, first, down, order)
+    want = in_float64(x, jnp.where(ours, ids, 1), ours * shares, first, down, order)
     assert error(got[:tokens], want) < ROUNDINGS
 
 
