@@ -126,14 +126,14 @@ class Score:
         }
 
 
-Result = TypeVar("Result", Completion, Score)
+Result = TypeVar("Result", bound=Completion | Score)
 
 
 class Results(list[Result]):
     """A list that a notebook shows as a table."""
 
     def _repr_html_(self) -> str:
-        rows: list[dict[str, object]] = [result._cells() for result in self[:_SHOWN_ROWS]]
+        rows = [result._cells() for result in self[:_SHOWN_ROWS]]
         names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
         cells = [[index, *(row[name] for name in names)] for index, row in enumerate(rows)]
         if len(self) > len(rows):
