@@ -16,6 +16,7 @@ from jaxinfer.models.config import ModelConfig
 
 Rule = Callable[[str, tuple[int, ...]], str]  # From a matrix's name and shape to its encoding.
 
+_ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight")
 # Each publisher's name on the hub, and how its shipped models' names begin.
 _PUBLISHERS = {"qwen": "Qwen", "t-tech": "T-Search", "nvidia": "NVIDIA-", "mistralai": "Mistral-"}
 
@@ -61,10 +62,10 @@ def shipped_model(name: str) -> ShippedModel | None:
     rule: Rule = partial(_by_pattern, entry.get("encodings", {}))
     head_rule: Rule = partial(_by_pattern, entry.get("mtp_encodings", {}))
     if tagged:
-        if tag.upper() != "Q4_K_M" or not config.family.startswith("qwen"):
+        if (mix := _MIXES.get(tag.upper())) is None or not config.family.startswith("qwen"):
             return None
         config = replace(config, delta=config.delta and replace(config.delta, tiled_heads=True))
-        rule, head_rule = partial(_q4_k_m, config, 0), partial(_q4_k_m, config, config.layers)
+        rule, head_rule = partial(mix, config, 0), partial(mix, config, config.layers)
     model = ShippedModel(
         name, name, path.parent, config, {}, frozenset(), {}, rule, kv_dtype=entry.get("kv_dtype")
     )
@@ -80,9 +81,13 @@ def _by_pattern(encodings: Mapping[str, str], name: str, shape: tuple[int, ...])
     return next((kind for key, kind in encodings.items() if fnmatchcase(module, key)), "bfloat16")
 
 
+def _q8_0(config: ModelConfig, first: int, name: str, shape: tuple[int, ...]) -> str:
+    return "float32" if name.endswith(_ROUTERS) else "q8_0"
+
+
 def _q4_k_m(config: ModelConfig, first: int, name: str, shape: tuple[int, ...]) -> str:
     """The type that llama-quantize gives a Qwen model's matrix, if layer 0 is block `first`."""
-    if name.endswith((".mlp.gate.weight", ".shared_expert_gate.weight")):
+    if name.endswith(_ROUTERS):
         return "float32"
     wide = name == (EMBEDDING if config.tied_embeddings else HEAD)
     favoured = ["v_proj", "down_proj", "in_proj_qkv"]
@@ -94,3 +99,6 @@ def _q4_k_m(config: ModelConfig, first: int, name: str, shape: tuple[int, ...]) 
     if shape[1] % 256:
         return "q8_0" if wide else "q5_0"
     return "q6_k" if wide else "q4_k"
+
+
+_MIXES = {"Q4_K_M": _q4_k_m, "Q8_0": _q8_0}

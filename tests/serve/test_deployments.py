@@ -8,6 +8,8 @@ import shutil
 import gguf
 import pytest
 
+from benchmarks import random_gguf
+from benchmarks.table.rows import ROWS
 from jaxinfer import SamplingParams
 from jaxinfer.checkpoints import Unavailable, configs_folder, shipped, shipped_model
 from jaxinfer.checkpoints.drafters import shipped as shipped_drafters
@@ -109,21 +111,19 @@ def test_at_a_tiny_size_it_compiles_serves_and_answers(recipe, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("shape", "blocks_bytes"),
-    [
-        ("Qwen3-32B", 19_753_466_880),
-        ("Qwen3.5-27B", 16_720_465_920),
-        ("Qwen3.5-35B-A3B", 21_066_915_840),
-    ],
+    "row",
+    [row for row in ROWS if row.work == "one stream" and row.model.file],
+    ids=lambda row: row.key,
 )
-def test_q4_k_m_has_the_size_of_the_files_that_llama_cpp_was_timed_on(shape, blocks_bytes):
-    model, total = shipped_model(f"{shape}:Q4_K_M"), 0
+def test_a_shape_has_the_size_of_the_file_that_llama_cpp_is_timed_on(row):
+    model, total, (name, format) = shipped_model(row.model.name), 0, row.model.file
     matrices, shapes = outline(model.config).matrices, outline(model.config).shapes
-    for name in matrices:
-        if (kind := model.rule(name, shapes[name])) != "float32":
+    for matrix in matrices:
+        if (kind := model.rule(matrix, shapes[matrix]).replace("bfloat", "bf")) != "float32":
             values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]]
-            total += math.prod(shapes[name]) // values * size
-    assert total == blocks_bytes
+            total += math.prod(shapes[matrix]) // values * size
+    tensors = random_gguf.tensors(random_gguf.MODELS[name], format)
+    assert total == sum(random_gguf.size(*t[1:]) for t in tensors if t[2].name != "F32")
 
 
 def test_the_client_refuses_an_image_by_name():

@@ -1,0 +1,108 @@
+"""Measures rows through the whole engine. Each model is loaded once."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from benchmarks.table.rows import Model, Row
+from jaxinfer import SamplingParams
+from jaxinfer.service import Service, plan_model
+from serve.cli.measure import Workload, rates
+
+_BANDWIDTH = 3.0e12  # Bytes a second that a copy moves on an H100.
+_REPEATS, _ENOUGH_SECONDS = 3, 5.0
+
+
+def by_model(rows: Sequence[Row]) -> dict[Model, list[Row]]:
+    return {
+        model: [r for r in rows if r.model == model]
+        for model in dict.fromkeys(r.model for r in rows)
+    }
+
+
+def compile_all(rows: Sequence[Row]) -> None:
+    """In processes, since lowering holds Python's lock."""
+    models, cores = by_model(rows), os.cpu_count() or 1
+    parts = max(1, min(4, cores // len(models)))
+    jobs = [(own, part, parts) for own in models.values() for part in range(parts)]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(cores, len(jobs)), spawn) as pool:
+        list(pool.map(_compile, *zip(*jobs, strict=True)))
+
+
+def measure_all(rows: Sequence[Row], profile: bool) -> Iterator[tuple[Row, dict[str, Any]]]:
+    for model, own in by_model(rows).items():
+        random = not os.path.exists(model.name)
+        service = Service.open(model.name, _options(own), random_weights=random, progress=False)
+        with contextlib.closing(service):
+            service.runner.wait_for_programs()
+            info = {key: service.info()[key] for key in ("device", "kernels", "versions")}
+            results = {
+                row: info | {"random_weights": random} | _measure(service, row) for row in own
+            }
+            if profile and (row := own[0]).kind == "decode":  # Last, as it may slow what follows.
+                from benchmarks.table.profile import step_profile
+
+                results[row]["profile"] = step_profile(service, _workload(service, row), _BANDWIDTH)
+        yield from results.items()
+
+
+def _options(rows: Sequence[Row]) -> dict[str, object]:
+    return {
+        "max_batch": max(row.streams for row in rows),
+        "max_context": max(row.prompt + row.output for row in rows),
+        "spec": "off",
+        "prefix_cache": False,
+    }
+
+
+def _compile(rows: Sequence[Row], part: int, parts: int) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    name = rows[0].model.name
+    planned = plan_model(name, _options(rows), random_weights=not os.path.exists(name))
+    planned.cache.fill(planned.plan.programs()[part::parts], 3)
+
+
+def _workload(service: Service, row: Row) -> Workload:
+    settings: dict[str, Any] = {"top_p": 1.0, "top_k": 0, **dict(row.sampling)}
+    return Workload(service, SamplingParams(**settings), 0)
+
+
+def _measure(service: Service, row: Row) -> dict[str, Any]:
+    workload, info, values = _workload(service, row), service.info(), []
+    workload.run(row.streams, min(row.prompt, 2048), min(row.output, 8))
+    began = time.perf_counter()
+    while len(values) < _REPEATS and time.perf_counter() - began < _ENOUGH_SECONDS:
+        if row.kind == "stall":
+            values.append(_longest_wait(service, workload, row))
+        else:
+            run = rates(workload.run(row.streams, row.prompt, row.output), 0, 0)
+            values.append(run.prefill_tok_s if row.kind == "prefill" else run.decode_tok_s)
+    result = {"value": statistics.median(values), "runs": values}
+    if row.kind == "decode" and row.streams == 1 and "H100" in info["device"]:
+        read = info["step_weight_bytes"] + info["kv_bytes_per_token"] * row.prompt
+        result["limit"] = _BANDWIDTH / read
+    return result
+
+
+def _longest_wait(service: Service, workload: Workload, row: Row) -> float:
+    """Between two tokens of a running stream, in milliseconds, while another prompt is read."""
+    params = SamplingParams(max_tokens=row.prompt, ignore_eos=True)
+    other = threading.Thread(target=workload.run, args=(1, row.prompt, 1))
+    with contextlib.closing(
+        service.stream(service.prepare(token_ids=[1], params=params))
+    ) as stream:
+        next(stream)
+        other.start()
+        arrivals = [time.perf_counter()]
+        while other.is_alive():
+            next(stream)
+            arrivals.append(time.perf_counter())
+    return 1e3 * max(b - a for a, b in itertools.pairwise(arrivals))

@@ -1,0 +1,73 @@
+"""What is measured. Imports no JAX."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SAMPLED = (("temperature", 0.7), ("top_p", 0.9), ("top_k", 40))
+LONG = 32768
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    name: str  # A shipped shape, or a file.
+    file: tuple[str, str] | None = None  # How `benchmarks.random_gguf` names the same.
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    model: Model
+    work: str
+    target: float | None = None
+    peer: float | None = None  # llama.cpp on an H100, as docs/performance.md describes.
+    kind: Literal["decode", "prefill", "stall"] = "decode"
+    streams: int = 1
+    prompt: int = 128
+    output: int = 128
+    sampling: tuple[tuple[str, float], ...] = SAMPLED
+
+    @property
+    def unit(self) -> str:
+        return "ms" if self.kind == "stall" else "tok/s"
+
+
+def one(key: str, model: Model, target: float | None = None, peer: float | None = None) -> Row:
+    return Row(key, model, "one stream", target, peer)
+
+
+def many(key: str, model: Model, target: float | None = None, peer: float | None = None) -> Row:
+    return Row(key, model, "32 streams", target, peer, streams=32)
+
+
+def prefill(key: str, model: Model, target: float | None = None, peer: float | None = None) -> Row:
+    return Row(key, model, "prefill 2048", target, peer, "prefill", prompt=2048, output=1)
+
+
+def rows_for(file: str) -> list[Row]:
+    model = Model(file.rpartition("/")[2], file)
+    return [one("one", model), many("many", model), prefill("prefill", model)]
+
+
+_27B = Model("27B Q4_K_M", "Qwen3.5-27B:Q4_K_M", ("qwen35-27b", "Q4_K_M"))
+_32B = Model("32B Q4_K_M", "Qwen3-32B:Q4_K_M", ("qwen3-32b", "Q4_K_M"))
+_MOE = Model("35B-A3B Q4_K_M", "Qwen3.5-35B-A3B:Q4_K_M", ("qwen35-35b-a3b", "Q4_K_M"))
+_TOP_P = (("temperature", 0.7), ("top_p", 0.9))
+
+ROWS = [
+    one("27b", _27B, 120, 81.8),
+    one("32b", _32B, 110, 74.6),
+    one("moe", _MOE, 380, 241.3),
+    one("8b", Model("8B Q4_K_M", "Qwen3-8B:Q4_K_M", ("qwen3-8b", "Q4_K_M")), 355, 252.1),
+    one("27b-q8", Model("27B Q8_0", "Qwen3.5-27B:Q8_0", ("qwen35-27b", "Q8_0")), 85, 69.7),
+    one("8b-bf16", Model("8B BF16", "Qwen3-8B", ("qwen3-8b", "BF16")), 168, 163.5),
+    one("27b-fp8", Model("27B FP8", "Qwen3.8-27B-FP8"), 85),
+    Row("32b-long", _32B, "one stream at 32k", 80, 58.5, prompt=LONG),
+    many("27b-many", _27B, 1800, 707),
+    many("moe-many", _MOE, 2600, 1323),
+    prefill("27b-prefill", _27B, 8000, 2873),
+    prefill("moe-prefill", _MOE, 25000, 10942),
+    Row("moe-greedy", _MOE, "one stream, greedy", sampling=(("temperature", 0),)),
+    Row("moe-top-p", _MOE, "one stream, top-p alone", sampling=_TOP_P),
+    Row("32b-stall", _32B, "longest wait beside a 32k prefill", 300, None, "stall", 2, LONG),
+]
