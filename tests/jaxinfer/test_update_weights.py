@@ -159,10 +159,10 @@ def test_a_stream_in_flight_ends_on_the_old_weights(llm, new):
 def at_a_middle_matrix(monkeypatch, action):
     read = Update.matrix
 
-    def matrix(self, name, source):
+    def matrix(self, name, *part):
         if name == QUERY:
             action()
-        return read(self, name, source)
+        return read(self, name, *part)
 
     monkeypatch.setattr(Update, "matrix", matrix)
 
