@@ -284,12 +284,12 @@ class Programs:
         weights = self.weights
         assert isinstance(weights.mesh, Mesh), "a card that is not here can only be sized"
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(self.state))
-        models = (weights.config, weights.drafter)
+        models = (weights.config, weights.drafter, weights.formats, weights.held_columns)
         return Program(
             name=name,
             fn=per_rank(fn, weights.mesh, args, results),
             args=args,
-            static=(*models, weights.formats, self.setup, shapes, flax.__version__),
+            static=(*models, self.setup, shapes, flax.__version__),
             sources=_SOURCES,
             donate_argnums=donate,
             compiler_options=_COMPILER_OPTIONS.get(weights.mesh.devices.flat[0].platform, {}),

@@ -124,6 +124,15 @@ class WeightLayout:
         return tuple((p.held, *(source.format for source in p.sources)) for _, p, _ in self.runs)
 
     @functools.cached_property
+    def held_columns(self) -> frozenset[tuple[str, Cut]]:
+        """Nor do they tell these, which follow the blocks that a checkpoint is stored in."""
+        return frozenset(
+            (spec.name, held)
+            for spec in self.specs
+            if spec.columns and (held := self._widening(spec))
+        )
+
+    @functools.cached_property
     def format_bytes(self) -> dict[str, int]:
         """The target's matrices' bytes on a device by format, largest first."""
         sizes = Counter[str]()
@@ -143,13 +152,17 @@ class WeightLayout:
         def provide(spec: WeightSpec) -> Any:
             if not spec.is_matrix:
                 return held[spec]
-            runs = cast(tuple[Run, ...], self.pieces[spec])
-            weight, columns = stack([held[run] for run in runs]), runs[0].windows[0].columns
-            if spec.columns and columns and columns != spec.columns:
+            weight = stack([held[run] for run in self.pieces[spec]])
+            if spec.columns and (columns := self._widening(spec)):
                 return Widened(weight, spec.columns, columns)
             return weight
 
         return build_models(self.config, self.drafter, provide, self.split)
+
+    def _widening(self, spec: WeightSpec) -> Cut | None:
+        """The columns that ranks hold of a matrix, if those are more than their own."""
+        columns = cast(Run, self.pieces[spec][0]).windows[0].columns
+        return None if columns == spec.columns else columns
 
     def _runs(self, spec: WeightSpec) -> Iterator[Run]:
         rows = spec.rows or (None,) * len(spec.sources)

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from compile_cache.key import derive_key
 from jaxinfer.conversion import convert
 from jaxinfer.service import planning
 from tests.support.families import write_family
 from tests.support.gguf_files import PACKED, write_gguf
-from tests.support.meshes import serving
+from tests.support.meshes import OPTIONS, only_for, serving
 from tests.support.packed import fewer_programs, stay_packed
 from tests.support.quantised_checkpoints import write_quantised
 from tests.support.serving import ids
@@ -79,3 +80,14 @@ def test_the_order_of_heads_in_gguf_hybrids(check, tmp_path, monkeypatch):
     folder = write_family(tmp_path, "qwen3_5", linear_num_key_heads=3, linear_num_value_heads=9)
     for mesh in ("tp=2", "tp=8"):
         check(folder, mesh, quant="q8_0")
+
+
+def test_encodings_that_widen_a_rank_differently_share_no_program(tmp_path, monkeypatch):
+    """A rank's 96 columns are 128 in blocks of 64. Padded, both have arrays of one shape."""
+    stay_packed(monkeypatch)
+    options = OPTIONS | {"mesh": "tp=6", "quant": "q4_0"}
+    files = [write_gguf(tmp_path / f"{kind}.gguf", types=[kind]) for kind in ("NVFP4", "Q8_0")]
+    with only_for("tp=6"):
+        a, b = (planning.plan_model(file, options).plan.catalog for file in files)
+    assert a.weights.leaves == b.weights.leaves
+    assert derive_key(a.serving["score"]) != derive_key(b.serving["score"])
