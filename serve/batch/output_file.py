@@ -62,7 +62,7 @@ def count_records(path: Path, tag: str, tally: Tally) -> int:
     length = 0
     with file_errors("read", path), path.open("rb") as file:
         for line, data in enumerate(file, 1):
-            if not data.endswith(b"\n"):
+            if not data.endswith(b"\n") and records.is_torn(data, tag):
                 break
             length += len(data)
             if not data.strip():

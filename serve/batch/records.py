@@ -46,6 +46,15 @@ def receipt(line: bytes) -> Receipt | None:
         return None
 
 
+def is_torn(tail: bytes, tag: str) -> bool:
+    """Whether a last line with no end is at most one of this job's records."""
+    tail = tail.strip(b"\0").strip()  # A power cut can leave zeros.
+    if whole := receipt(tail):
+        return whole.tag == tag
+    opening = f'{{"id":"batch_req_{tag}_'.encode()
+    return opening.startswith(tail[: len(opening)]) and b"\r" not in tail
+
+
 def _record(tag: str, entry: Entry, response: Record | None, error: Record | None) -> Record:
     return {
         "id": f"batch_req_{tag}_{entry.number}",

@@ -244,3 +244,14 @@ def test_a_fault_that_may_pass_leaves_one_request_for_later(batch, files, monkey
     assert [custom_id for custom_id, _, _ in results(files.output)] == ["line-1", "line-3"]
     assert batch("--max-tokens=2").status == 0
     assert [error for _, error, _ in results(files.output)] == [None] * 3
+
+
+def test_a_last_line_is_dropped_only_if_it_is_a_torn_record(batch, files, half_done, refused):
+    half_done()
+    data, kept = files.output.read_bytes(), read_records(files.output)
+    for saved in (json.dumps(kept).encode(), data.replace(b"\n", b"\r"), data + b"notes"):
+        files.output.write_bytes(saved)
+        assert "no record of this job" in refused()
+    for saved in (data + bytes(99), data + b'{"id\0\0', "\n".join(map(json.dumps, kept)).encode()):
+        files.output.write_bytes(saved)
+        assert batch().status == 0 and read_records(files.output)[:4] == kept[:4]
