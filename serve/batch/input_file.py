@@ -102,9 +102,16 @@ class InputFile:
         if not first.startswith("["):
             return json_stream.sequence if first == "{" else _lines
         if self._opens_with_a_message():
-            return json_stream.sequence if first in ("[", "[{") else _lines
+            wrapped = first in ("[", "[{") or self._first_value_spans_lines()
+            return json_stream.sequence if wrapped else _lines
         another_follows = second.startswith(tuple('[{"')) and not first.endswith(tuple("[{,:"))
         return _lines if another_follows else json_stream.elements
+
+    def _first_value_spans_lines(self) -> bool:
+        with contextlib.suppress(Malformed, ValueError, RecursionError):
+            for _, text in json_stream.sequence(self._rewound()):
+                return "\n" in text and bool(json.loads(text))
+        return False
 
     def _opens_with_a_message(self) -> bool:
         with contextlib.suppress(Malformed, ValueError, RecursionError):

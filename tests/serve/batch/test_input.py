@@ -68,6 +68,8 @@ def test_every_way_of_saving_gives_the_same_requests(opened, monkeypatch, form, 
     [
         (json.dumps(HELLO), [HELLO]),
         (json.dumps(HELLO, indent=1), [HELLO]),
+        (json.dumps(HELLO * 2).replace("}, ", "},\n "), [HELLO * 2]),
+        (f'{json.dumps(HELLO)[:-1]},\n"b"', ["invalid_json_line", "b"]),
         (f"{json.dumps(HELLO)}\n{json.dumps(HELLO)}", [HELLO, HELLO]),
         (json.dumps([HELLO, HELLO]), [HELLO, HELLO]),
         ('["a", "b"]', ["a", "b"]),
