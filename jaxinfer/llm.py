@@ -168,6 +168,7 @@ class LLM:
         broken = "failed" if service.updater.incomplete or not service.healthy else None
         keys = (
             "device",
+            "mesh",
             "kernels",
             "dtype",
             "quant",

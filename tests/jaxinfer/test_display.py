@@ -58,3 +58,9 @@ def test_a_wait_for_the_compiler_draws_a_bar_in_a_terminal_only(monkeypatch, cap
     service.close()
     out, err = capsys.readouterr()
     assert not out and ("compiling decode batch=4" in err if terminal else not err)
+
+
+def test_a_model_shows_its_mesh(monkeypatch):
+    monkeypatch.setattr(Service, "open", lambda *_: Service(FakeRunner(), info={"mesh": "tp=2"}))
+    with LLM("fake") as llm:
+        assert "mesh=tp=2" in repr(llm)
