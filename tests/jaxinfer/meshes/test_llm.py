@@ -1,13 +1,14 @@
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxinfer import LLM, OptionError
 from tests.support.checkpoints import write_tiny
 from tests.support.families import write_family
-from tests.support.meshes import OPTIONS, only_for
+from tests.support.meshes import OPTIONS, only_for, serving
 from tests.support.packed import fewer_programs
-from tests.support.serving import ids
+from tests.support.serving import ask, ids
 
 pytestmark = pytest.mark.devices
 
@@ -49,3 +50,28 @@ def test_what_notebooks_use_works_on_a_mesh(tmp_path, monkeypatch):
         for ours, theirs in zip(results(llm), want, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
     assert len(jax.live_arrays()) <= before
+
+
+@pytest.mark.thorough
+def test_three_vocabulary_sizes_on_ranks_that_outnumber_them(tmp_path, monkeypatch):
+    """Of six ranks, the last has only padding, and the last three no token of the tokenizer's."""
+    fewer_programs(monkeypatch, prefill=(1,))
+    sizes = {"tokenizer": 262, "num_hidden_layers": 1}
+    old, draft, new = (
+        write_tiny(tmp_path / str(seed), "qwen3", seed=seed, vocab_size=size, **sizes)
+        for seed, size in enumerate((420, 270, 420))
+    )
+    prompt = [token % 256 for token in ids(70, 0)]
+    settings = {"temperature": 5.0, "presence_penalty": 0.5, "logprobs": 20, "prompt_logprobs": 20}
+
+    def outcome(mesh):
+        with serving(old, mesh, dtype="float32", spec="draft", draft=draft, k=2) as service:
+            service.update_weights(load_file(new / "model.safetensors"))
+            (reply,) = service.complete([ask(service, 2, 30, settings=settings, token_ids=prompt)])
+            return reply.token_ids, [*reply.prompt_logprobs[1:], *reply.logprobs]
+
+    got, want = outcome("tp=6"), outcome(None)
+    assert got[0] == want[0]
+    for ours, theirs in zip(got[1], want[1], strict=True):
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
