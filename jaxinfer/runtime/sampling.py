@@ -66,13 +66,27 @@ def sample(
     temperature = settings[Column.TEMPERATURE]
 
     def draw() -> jax.Array:
-        gaps = split.peak(logits) - logits
-        gaps = jnp.abs(gaps / jnp.where(temperature > 0, temperature, 1))
+        gaps = gaps_below(split.peak(logits), logits, settings)
         noise = rounded(gumbel(settings, split.ids(logits.shape[1]) if ids is None else ids))
         scores = jnp.where(ids is not None or kept(gaps, settings, split), noise - gaps, -jnp.inf)
         return split.best(jnp.where(temperature > 0, scores, logits), ids)
 
     return lax.cond((temperature > 0).any(), draw, lambda: split.best(logits, ids))
+
+
+def gaps_below(peak: jax.Array, logits: jax.Array, settings: Settings) -> jax.Array:
+    temperature = settings[Column.TEMPERATURE]
+    return jnp.abs((peak - logits) / jnp.where(temperature > 0, temperature, 1))
+
+
+def masses_of(
+    weights: jax.Array, settings: Settings, vocab_size: int, split: Split = ONE
+) -> tuple[jax.Array, jax.Array]:
+    """Probabilities in fixed point, and how much of them top-p needs. Zeros may be left out."""
+    scale = _CERTAIN / exact_sum(weights, split, vocab_size)
+    masses = jnp.round(weights * scale).astype(jnp.int32)
+    total = split.exact_add(masses.sum(axis=-1, keepdims=True))
+    return masses, jnp.clip(jnp.ceil(settings[Column.TOP_P] * total).astype(jnp.int32), 1, total)
 
 
 def kept(gaps: jax.Array, settings: Settings, split: Split = ONE) -> jax.Array:
@@ -93,10 +107,7 @@ def kept(gaps: jax.Array, settings: Settings, split: Split = ONE) -> jax.Array:
 
     def by_mass() -> jax.Array:
         weights = jnp.where(keys <= count_limit, jnp.exp(-gaps), 0)
-        scale = _CERTAIN / exact_sum(weights, split)
-        masses = jnp.round(weights * scale).astype(jnp.int32)
-        total = split.exact_add(masses.sum(axis=-1, keepdims=True))
-        needed = jnp.clip(jnp.ceil(top_p * total).astype(jnp.int32), 1, total)
+        masses, needed = masses_of(weights, settings, split.ranks * gaps.shape[1], split)
         return jnp.where(top_p < 1, _lowest_limit(keys, masses, needed, split), count_limit)
 
     limit = lax.cond((top_p < 1).any(), by_mass, lambda: count_limit)

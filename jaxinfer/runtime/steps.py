@@ -15,8 +15,10 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime import guides
 from jaxinfer.runtime.models import Models
 from jaxinfer.runtime.sampling import Settings, adjust, sample
+from jaxinfer.runtime.shortcuts import sample_quickly
 from jaxinfer.runtime.softmax import logprob_columns
 from jaxinfer.runtime.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
+from pallas_kernels import Backend
 
 Step = Callable[[Models, State], State]
 
@@ -104,6 +106,8 @@ def draw(
         return adjust(allowed, settings, marks, bias)
 
     scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
+    if ids is None and split.ranks == 1 and setup.compute.backend is not Backend.PORTABLE:
+        return sample_quickly(scores, settings)
     return jnp.minimum(sample(scores, settings, ids, split), size - 1)
 
 

@@ -25,6 +25,11 @@ def split_unit(inputs: int) -> int:
     return 256 if inputs % 256 == 0 else ALIGN
 
 
+def is_too_narrow_to_gate(outputs: int) -> bool:
+    """A gated block cannot be split, so a narrow weight would leave most processors idle."""
+    return outputs <= _PROCESSORS // 2 * PANEL
+
+
 def choose(rows: int, outputs: int, inputs: int, bits: float, gated: bool, prefill: bool) -> Tiles:
     """`outputs` and `inputs` are the weight's padded sizes."""
     unit = split_unit(inputs)

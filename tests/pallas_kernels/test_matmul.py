@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,8 +63,11 @@ def test_matmul_equals_float64(format, backend, rows, outputs, inputs, prefill):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("pair", [("bfloat16",) * 2, ("q4_k", "q8_0"), ("iq2_xxs", "fp8")])
-@pytest.mark.parametrize(("rows", "prefill"), [(5, False), (128, True)])
-def test_gated_matmul_equals_float64(backend, pair, rows, prefill):
+@pytest.mark.parametrize(
+    ("rows", "prefill", "narrow"), [(5, False, False), (6, False, True), (128, True, True)]
+)
+def test_gated_matmul_equals_float64(backend, pair, rows, prefill, narrow, monkeypatch):
+    monkeypatch.setattr(sys.modules[matmul.__module__], "is_too_narrow_to_gate", lambda _: narrow)
     x = normal(0, rows, 768, dtype=jnp.bfloat16)
     gate, up = (random_weight(i, (96, 768), format, backend) for i, format in enumerate(pair))
     opened = product(x, gate, backend)
