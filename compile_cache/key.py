@@ -25,7 +25,7 @@ def derive_key(program: Program) -> str:
     ingredients = {
         "name": program.name,
         "static": program.static,
-        "sources": [_hash_source(Path(path).absolute()) for path in sources],
+        "sources": [hash_source(Path(path).absolute()) for path in sources],
         "args": jax.tree.flatten(program.args),
         "donated": program.donate_argnums,
         "out_shardings": jax.tree.flatten(program.out_shardings),
@@ -102,7 +102,7 @@ def _placement(sharding: Any, layout: Any) -> str:
 
 
 @functools.cache
-def _hash_source(path: Path) -> str:
+def hash_source(path: Path) -> str:
     """Once a process: what runs is the code that was imported, whatever is edited later."""
     files = sorted(path.rglob("[!.]*.py")) if path.is_dir() else [path]
     if not files:

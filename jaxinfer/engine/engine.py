@@ -95,10 +95,14 @@ class Engine:
         """Totals since the start, and present levels. Never waits for the device."""
         return self._scheduler.stats()
 
-    def close(self) -> None:
-        """Ends unfinished jobs with an EngineError, and waits until the runner is left alone."""
+    def stop(self) -> None:
+        """`close`, without the wait."""
         self._refuse("the engine is closed")
         self._inbox.put(lambda: None)
+
+    def close(self) -> None:
+        """Ends unfinished jobs with an EngineError, and waits until the runner is left alone."""
+        self.stop()
         if threading.current_thread() is not self._thread:
             self._stopped.wait()  # After an interrupted `join`, a second returns at once.
             self._thread.join()

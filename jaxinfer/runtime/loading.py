@@ -38,6 +38,7 @@ def load_runner(
     cache: CompileCache,
     progress: bool,
     drafter: Checkpoint | None = None,
+    timed: bool = True,  # If not, whoever calls this sets the runner's `costs`.
 ) -> DeviceRunner:
     """Returns once the weights are in. Without a checkpoint they are random.
 
@@ -59,7 +60,7 @@ def load_runner(
         )
         weights = load_weights(catalog, tensors, executables, progress)
         runner = DeviceRunner(plan, weights, executables)
-        if plan.limits.drafting and plan.limits.drafting.pinned is None:
+        if timed and plan.limits.drafting and plan.limits.drafting.pinned is None:
             with pulsing_bar("compiling and timing drafts", progress):
                 runner.costs = step_costs(runner, cache)
         return runner

@@ -1,6 +1,8 @@
 """From a model's name and the user's options to a plan, without reading a weight."""
 
+import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,19 +22,24 @@ from jaxinfer.checkpoints import (
 from jaxinfer.checkpoints.drafters import open_drafter, shipped_drafter
 from jaxinfer.checks import show
 from jaxinfer.errors import CheckpointError, OptionError, RequestError
+from jaxinfer.hosts import Group
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import Options
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.recipes import Recipe, find_recipe, read_recipe, shipped_recipes
 from jaxinfer.service.defaults import checkpoint_defaults
 from jaxinfer.service.drafters import Found, check_vocabulary, find_drafter
+from jaxinfer.service.replicas import Replicas, load_replicas
 from jaxinfer.service.requests import check_settings
+from jaxinfer.service.spanning import check_span
 from jaxinfer.text.gguf_tokenizer import tokenizer_from_gguf
 from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from compile_cache import CompileCache
     from jaxinfer.runtime import Asked, DeviceRunner, Plan
+
+logger = logging.getLogger("jaxinfer")
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class ModelPlan:
     eos_token_ids: frozenset[int]
     defaults: SamplingParams
     notes: tuple[str, ...] = ()  # What the checkpoint has to say at start-up.
+    group: Group | None = None  # The processes, if the mesh lies on several.
 
     @property
     def config(self) -> ModelConfig:
@@ -78,6 +86,7 @@ def plan_model(
     *,
     random_weights: bool = False,
     sweep: bool = False,
+    group: Group | None = None,
 ) -> ModelPlan:
     """Plans a hub id, path or recipe. `options` holds only those that the user set.
 
@@ -94,15 +103,15 @@ def plan_model(
     draft = find_drafter(chosen, checkpoint, partial(_draft_headers, shipped=random_weights))
     notes = (*checkpoint.notes, *checkpoint.warnings, *draft.notes)
     asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
+    check_span(chosen, asked.config, group)
     plan = _plan(asked, chosen, random_weights)
     try:
         defaults = with_defaults(recipe.sampling, defaults)
         check_settings(recipe.sampling, plan.limits.vocab_size)
     except RequestError as error:
         raise OptionError(f"recipe {os.fspath(model)}: {error}") from None
-    return ModelPlan(
-        name, chosen, plan, asked, source, random_weights, tokenizer, eos_ids, defaults, notes
-    )
+    text = (tokenizer, eos_ids, defaults)
+    return ModelPlan(name, chosen, plan, asked, source, random_weights, *text, notes, group)
 
 
 def estimate_model(
@@ -137,6 +146,8 @@ def estimate_model(
     asked = _ask(checkpoint, tokenizer, draft, chosen, sweep=False)
     from jaxinfer.runtime import estimate_runtime
 
+    if device is None:
+        check_span(chosen, asked.config, None)
     report = estimate_runtime(asked, chosen, device)
     notes += [*checkpoint.notes, *checkpoint.warnings, *draft.notes, *report["notes"]]
     return {"model": name, **report, "notes": notes}
@@ -166,14 +177,26 @@ def start_up_lines(planned: ModelPlan) -> list[str]:
     return [f"{planned.name}: {line}" for line in lines]
 
 
-def load(planned: ModelPlan, progress: bool) -> "DeviceRunner":
+def announce(planned: ModelPlan, progress: bool) -> None:
+    for line in start_up_lines(planned):
+        logger.info("%s", line)
+        if progress:
+            print(line, file=sys.stderr, flush=True)
+
+
+def load(planned: ModelPlan, progress: bool) -> "DeviceRunner | Replicas":
     from jaxinfer.runtime import load_runner
 
     target = None if planned.random_weights else planned.asked.checkpoint
+    plan, group, drafter = planned.plan, planned.group, planned.asked.drafter_checkpoint
+
+    def replica(own: "Plan") -> "DeviceRunner":
+        return load_runner(own, target, planned.cache, progress, drafter, timed=False)
+
     with _cache_errors():
-        return load_runner(
-            planned.plan, target, planned.cache, progress, planned.asked.drafter_checkpoint
-        )
+        if group is None and len(plan.replicas) == 1:
+            return load_runner(plan, target, planned.cache, progress, drafter)
+        return load_replicas(plan, replica, planned.cache, group, progress)
 
 
 def _choose(model: object, options: Mapping[str, object]) -> tuple[Recipe, Options]:

@@ -1,9 +1,7 @@
 """A loaded model that takes requests and gives back text."""
 
 import asyncio
-import logging
 import os
-import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
@@ -14,15 +12,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from jaxinfer.engine.dispatch import AnyEngine, Dispatcher
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.jobs import Event, Job
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import EngineError, OptionError, QueueFullError, RequestError
+from jaxinfer.hosts import Group
 from jaxinfer.options import Options
 from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service import lifetime, planning, watchdog
 from jaxinfer.service.handoff import Handoff
+from jaxinfer.service.replicas import Replicas, runners_of
 from jaxinfer.service.replies import Reply
 from jaxinfer.service.requests import (
     Prompt,
@@ -44,8 +45,6 @@ from jaxinfer.text.tools import Tools
 if TYPE_CHECKING:
     from jaxinfer.runtime.functional import Functional
 
-logger = logging.getLogger("jaxinfer")
-
 # The most events that `astream` merges for a reader that has fallen behind. It bounds a message's
 # size, and how long one stream keeps the event loop.
 _MERGED_EVENTS = 64
@@ -60,12 +59,12 @@ class Service:
     holds at most what its request may generate.
 
     With `max_queue`, a stream raises `QueueFullError` at its first `next` unless its choices fit
-    among the `max_batch` that run and that many more.
+    among the `slots` that run and that many more.
     """
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runner | Replicas,
         tokenizer: Tokenizer | None = None,
         *,
         name: str = "model",
@@ -79,9 +78,10 @@ class Service:
         """`defaults` fills the fields that a request leaves unset, and `info` adds to `info()`."""
         self.name = name
         self.options = options or Options()
-        self.runner: Any = runner  # A `DeviceRunner`, when made by `open`.
+        self.runner: Any = runner  # A `DeviceRunner` or `Replicas`, when made by `open`.
+        self.slots = runner.limits.slots * len(runners_of(runner))  # `max_batch`, of all replicas.
         self.max_queue: int | None = None
-        self._traffic = Traffic(runner.limits.slots)
+        self._traffic = Traffic(self.slots)
         self.observations = self._traffic.observations
         self._workers = Workers()
         self._closed = threading.Event()
@@ -90,11 +90,7 @@ class Service:
         self.defaults = defaults or SamplingParams()
         self._builder = RequestBuilder(runner.limits, tokenizer, eos_token_ids, self.defaults)
         self._handoff: Handoff | None = None
-        self._engine = Engine(
-            runner,
-            prefix_cache=self.options.prefix_cache,
-            prefix_cache_bytes=self.options.prefix_cache_bytes,
-        )
+        self._engine = _start_engine(runners_of(runner), self.options)
         self._lifetime = lifetime.Lifetime(
             name, partial(_shut_down, self._engine, runner, self._workers, self._closed)
         )
@@ -112,19 +108,19 @@ class Service:
         sweep: bool = False,
         defaults: SamplingParams | None = None,
         check: Callable[[planning.ModelPlan], None] = lambda _: None,  # Just before weights load.
+        group: Group | None = None,  # Of which this is process 0.
     ) -> "Service":
         """Loads a hub id, path or recipe. `options` holds only those that the user set.
 
         With `sweep`, it drafts only as `pin` says. `defaults` go over the recipe's.
         """
-        planned = planning.plan_model(model, options, random_weights=random_weights, sweep=sweep)
+        planned = planning.plan_model(
+            model, options, random_weights=random_weights, sweep=sweep, group=group
+        )
         defaults = _over(defaults or SamplingParams(), planned)
         planned = planning.fetch_weights(planned)
         check(planned)
-        for line in planning.start_up_lines(planned):
-            logger.info("%s", line)
-            if progress:
-                print(line, file=sys.stderr, flush=True)
+        planning.announce(planned, progress)
         return lifetime.tidily(partial(cls._load, planned, defaults, progress))
 
     @classmethod
@@ -386,7 +382,15 @@ def _over(defaults: SamplingParams, planned: planning.ModelPlan) -> SamplingPara
         raise OptionError(f"defaults: {error}") from None
 
 
-def _shut_down(engine: Engine, runner: Runner, workers: Workers, closed: threading.Event) -> None:
+def _start_engine(runners: Sequence[Runner], options: Options) -> AnyEngine:
+    cached, size = options.prefix_cache, options.prefix_cache_bytes
+    engines = [Engine(runner, prefix_cache=cached, prefix_cache_bytes=size) for runner in runners]
+    return engines[0] if len(engines) == 1 else Dispatcher(engines, runners[0].limits, cached)
+
+
+def _shut_down(
+    engine: AnyEngine, runner: object, workers: Workers, closed: threading.Event
+) -> None:
     closed.set()
     workers.close()
     engine.close()

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from jaxinfer.engine.engine import Engine, Handle
+from jaxinfer.engine.dispatch import AnyEngine
+from jaxinfer.engine.engine import Handle
 from jaxinfer.engine.jobs import Event, Sink
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
 from jaxinfer.service.observations import Ending, Observations
@@ -62,7 +63,7 @@ class Ticket:
         self._began = self._first = self._latest = time.perf_counter()
         self._tokens = 0
 
-    def submit(self, engine: Engine, reply: Reply) -> None:
+    def submit(self, engine: AnyEngine, reply: Reply) -> None:
         self._traffic.unanswered.add(self)
         try:
             self._handle = engine.submit(reply.job, self._sink)
@@ -101,7 +102,7 @@ class Ticket:
 class Running:
     """The unfinished replies of one reader. It is true while there are any."""
 
-    def __init__(self, engine: Engine, traffic: Traffic, post: Callable[[News], None]) -> None:
+    def __init__(self, engine: AnyEngine, traffic: Traffic, post: Callable[[News], None]) -> None:
         self._engine = engine
         self._traffic = traffic
         self._post = post

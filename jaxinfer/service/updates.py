@@ -17,6 +17,7 @@ from jaxinfer.errors import CheckpointError, EngineError, OptionError
 from jaxinfer.models.drafter_config import MtpConfig
 from jaxinfer.options import check_option
 from jaxinfer.service.planning import ModelPlan, defaults_of, narrowed, tokenizer_of
+from jaxinfer.service.replicas import runners_of
 
 if TYPE_CHECKING:
     from jaxinfer.runtime.updating import Update
@@ -54,11 +55,15 @@ class Updater:
     def update(
         self, source: WeightSource, revision: str | None, run: Callable[[Rewrite], None]
     ) -> None:
-        update = _plan_update(self.planned, source, revision)
+        if self.planned.group is not None:
+            raise OptionError("update_weights cannot reach a mesh on several processes")
+        updates = _plan_updates(self.planned, source, revision)
+        update = updates[0]
 
         def write() -> None:
             self._unwritten = update.pieces
-            update.write(self._runner)
+            for own, runner in zip(updates, runners_of(self._runner), strict=True):
+                own.write(runner)
             self._unwritten, self.latest = (), update.name
 
         with self._turn:
@@ -67,18 +72,19 @@ class Updater:
             run(Rewrite(write))
 
 
-def _plan_update(planned: ModelPlan, source: WeightSource, revision: str | None) -> "Update":
-    """Changes nothing. Only a checkpoint must be whole."""
+def _plan_updates(planned: ModelPlan, source: WeightSource, revision: str | None) -> list["Update"]:
+    """One for each replica. Changes nothing. Only a checkpoint must be whole."""
     from jaxinfer.runtime.updating import Update
 
-    drafter = planned.plan.catalog.weights.drafter
+    layouts = [replica.catalog.weights for replica in planned.plan.replicas]
+    drafter = layouts[0].drafter
     own_head = drafter if isinstance(drafter, MtpConfig) and not planned.options.draft else None
     if isinstance(source, Mapping):
         if revision is not None:
             raise OptionError("revision applies to a hub id, and not to a mapping")
         new = open_mapping(source, planned.config, own_head)
         head = new.mtp if isinstance(new.mtp, Checkpoint) else None
-        return Update(planned.plan.catalog.weights, new, head, whole=False)
+        return [Update(layout, new, head, whole=False) for layout in layouts]
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(name, str):
         raise OptionError(f"weights must be a checkpoint's name or a mapping, not {show(source)}")
@@ -92,7 +98,7 @@ def _plan_update(planned: ModelPlan, source: WeightSource, revision: str | None)
     new = narrowed(open_checkpoint(name, revision), planned.options)
     _check_settings(planned, new)
     head = _head(new, own_head)
-    update = Update(planned.plan.catalog.weights, new, head, whole=True)
+    updates = [Update(layout, new, head, whole=True) for layout in layouts]
     _check_text(planned, new)
     if own_head and head is None:
         logger.warning(
@@ -100,7 +106,7 @@ def _plan_update(planned: ModelPlan, source: WeightSource, revision: str | None)
             "Output is unaffected.",
             new.name,
         )
-    return update
+    return updates
 
 
 def _check_settings(planned: ModelPlan, new: Checkpoint) -> None:

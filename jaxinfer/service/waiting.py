@@ -5,7 +5,7 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.dispatch import AnyEngine
 from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.progress import pulsing_bar
 
@@ -38,7 +38,7 @@ class Waiter:
                         except Empty:
                             pass
 
-    def see_through(self, engine: Engine, rewrite: Rewrite) -> None:
+    def see_through(self, engine: AnyEngine, rewrite: Rewrite) -> None:
         """An interrupt withdraws it if it has not begun, and is otherwise held until it ends."""
         try:
             with pulsing_bar("updating the weights", self._shown):

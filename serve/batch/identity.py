@@ -46,7 +46,7 @@ def of_settings(planned: ModelPlan, flags: SamplingParams) -> Identity:
 
 def of_files(planned: ModelPlan, known: Mapping[str, Any]) -> tuple[Identity, Fingerprints]:
     checkpoint = _checkpoint(planned)
-    weights, config = _weight_files(checkpoint), _config_files(checkpoint)
+    weights, config = weight_files(checkpoint), _config_files(checkpoint)
     found = fingerprint(weights | config, known)
     return {"weights": combined(weights, found), "config": combined(config, found)}, found
 
@@ -69,7 +69,7 @@ def _checkpoint(planned: ModelPlan) -> Checkpoint:
     return planned.asked.checkpoint
 
 
-def _weight_files(checkpoint: Checkpoint) -> set[Path]:
+def weight_files(checkpoint: Checkpoint) -> set[Path]:
     if isinstance(checkpoint, ConvertedCheckpoint):  # Loading holds each array to a checksum in it.
         return {checkpoint.folder / MANIFEST}
     return {part.path for tensor in checkpoint.tensors.values() for part in tensor.parts}

@@ -67,7 +67,7 @@ class Pump:
             feeding.cancel()
 
     async def _feed(self, windows: Iterable[list[Entry]], tasks: asyncio.TaskGroup) -> None:
-        most = min(2 * self._service.info()["max_batch"] + _SPARE_REQUESTS, MAX_HELD_CALLS)
+        most = min(2 * self._service.slots + _SPARE_REQUESTS, MAX_HELD_CALLS)
         room = asyncio.Semaphore(most)
         flying: set[asyncio.Task[None]] = set()
 

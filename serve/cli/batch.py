@@ -1,28 +1,27 @@
 """`jaxinfer batch`."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxinfer.params import SamplingParams
-from jaxinfer.service import Service
 from serve.batch.input_file import Format
-from serve.batch.job import Finished, Job, Order, checked_job
+from serve.batch.job import Finished, Order, checked_job
 from serve.batch.translation import service_defaults
+from serve.cli.hosts import follow, host_flags, joined, open_ready
 from serve.cli.options import Model, WatchdogSeconds, model_options
 from serve.cli.sampling import sampling_flags, sampling_params
 from serve.running import close_or_exit
 
 
+@host_flags
 @model_options
 @sampling_flags
 def batch(
     model: Model,
     options: dict[str, object],
     sampling: dict[str, object],
+    hosts: dict[str, object],
     source: Annotated[
         Path,
         typer.Option(
@@ -51,28 +50,22 @@ def batch(
     watchdog_seconds: WatchdogSeconds = 300,
 ) -> None:
     """Answer a file of requests. If it is stopped or killed, the same command resumes."""
-    flags = sampling_params(sampling)
-    order = Order(source, output, input_format, flags, chat, served_model_name or (), job_seed)
-    try:
-        with checked_job(order) as job, _opened(model, options, flags, job) as service:
-            if watchdog_seconds:
-                service.watch(watchdog_seconds)
-            job.run(service)
-    except Finished as finished:
-        typer.echo(finished, err=True)
-
-
-@contextlib.contextmanager
-def _opened(
-    model: str, options: dict[str, object], flags: SamplingParams, job: Job
-) -> Iterator[Service]:
-    service = Service.open(model, options, defaults=service_defaults(flags), check=job.check_model)
-    try:
-        service.runner.wait_for_programs()
-    except BaseException:
-        service.close()  # It may have to wait for a compile, which is no fault of the device.
-        raise
-    try:
-        yield service
-    finally:
-        close_or_exit(service)
+    with joined("batch", hosts) as group:
+        if group is not None and not group.leads:
+            follow(group, model, options)
+        flags, names = sampling_params(sampling), served_model_name or ()
+        order = Order(source, output, input_format, flags, chat, names, job_seed)
+        try:
+            with checked_job(order) as job:
+                defaults = service_defaults(flags)
+                service = open_ready(
+                    group, model, options, defaults=defaults, check=job.check_model
+                )
+                try:
+                    if watchdog_seconds:
+                        service.watch(watchdog_seconds)
+                    job.run(service)
+                finally:
+                    close_or_exit(service)
+        except Finished as finished:
+            typer.echo(finished, err=True)

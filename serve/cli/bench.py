@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxinfer.errors import OptionError
+from jaxinfer.mesh_shape import MeshShape
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Service
 from serve.cli.bench_server import Load, describe_server, load_flags, measure_server
@@ -172,8 +173,9 @@ def _parse_streams(text: str) -> list[int]:
 
 def _check_fit(service: Service, streams: int, tokens: int) -> None:
     limits = service.runner.limits
-    if streams > limits.slots:
-        raise OptionError(f"{streams} streams need --max-batch {streams}; it is {limits.slots}")
+    if streams > service.slots:
+        each = -(-streams * limits.slots // service.slots)
+        raise OptionError(f"{streams} streams need --max-batch {each}; it is {limits.slots}")
     if tokens > limits.context:
         raise OptionError(f"the lengths need --max-context {tokens}; it is {limits.context}")
 
@@ -189,8 +191,9 @@ def _measure(
     """The run of median overall speed. An executable's first call is slower, and is left out."""
     workload.run(streams, prompt_tokens, min(_WARM_UP_OUTPUT_TOKENS, output_tokens))
     traces = [workload.run(streams, prompt_tokens, output_tokens) for _ in range(repeats)]
-    sizes = ("step_weight_bytes", "kv_bytes_per_token", "recurrent_bytes_per_stream")
-    runs = [rates(trace, *(info[name] for name in sizes)) for trace in traces]
+    busy_replicas = min(streams, MeshShape.parse(info.get("mesh") or "dp=1").dp)
+    sizes = (info["kv_bytes_per_token"], info["recurrent_bytes_per_stream"])
+    runs = [rates(trace, busy_replicas * info["step_weight_bytes"], *sizes) for trace in traces]
     return sorted(runs, key=lambda run: run.total_tok_s)[(repeats - 1) // 2]
 
 

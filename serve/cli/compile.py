@@ -7,18 +7,22 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from jaxinfer.service import plan_model
+from jaxinfer.service import ModelPlan, plan_model
 from jaxinfer.service.planning import start_up_lines
+from serve.agreement import agree_on_plan
+from serve.cli.hosts import host_flags, joined
 from serve.cli.options import Model, RandomWeights, model_options
 
 if TYPE_CHECKING:
     from compile_cache import Program
 
 
+@host_flags
 @model_options
 def compile_model(
     model: Model,
     options: dict[str, object],
+    hosts: dict[str, object],
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Programs to compile at once; by default, by cores.")
     ] = None,
@@ -28,8 +32,19 @@ def compile_model(
 
     Reads no weight values, and skips programs that are already cached.
     """
-    planned = plan_model(model, options, random_weights=random_weights)
-    programs, cache = planned.plan.programs(), planned.cache
+    with joined("compile", hosts) as group:
+        planned = plan_model(model, options, random_weights=random_weights, group=group)
+        if group is not None:
+            agree_on_plan(group, planned, weights=False)
+        _fill(planned, jobs)
+        if group is not None:
+            group.gather()
+
+
+def _fill(planned: ModelPlan, jobs: int | None) -> None:
+    from jaxinfer.hosts.collectives import connecting_programs
+
+    programs, cache = planned.plan.programs() + connecting_programs(planned.plan), planned.cache
     typer.echo("\n".join(start_up_lines(planned)), err=True)
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = ("Compiling", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())

@@ -47,13 +47,13 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not _is_for_the_user(error):
+        if not is_for_the_user(error):
             raise
         typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
         raise SystemExit(1) from None
 
 
-def _is_for_the_user(error: Exception) -> bool:
+def is_for_the_user(error: Exception) -> bool:
     # Importing the cache brings in JAX, and a cache that was never imported has raised nothing.
     cache = sys.modules.get("compile_cache")
     return isinstance(error, (JaxinferError, cache.CacheError) if cache else JaxinferError)

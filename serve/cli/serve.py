@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from jaxinfer.params import SamplingParams
-from jaxinfer.service import Service
 from serve.access import KEY_VARIABLE, Access
+from serve.cli.hosts import follow, host_flags, joined, open_ready
 from serve.cli.options import (
     Model,
     RandomWeights,
@@ -34,12 +34,14 @@ def _port(protocol: str) -> Any:
     return typer.Option(min=0, max=65535, help=f"Port for {protocol}; 0 picks a free one.")
 
 
+@host_flags
 @model_options
 @_default_flags
 def serve(
     model: Model,
     options: dict[str, object],
     defaults: dict[str, Any],
+    hosts: dict[str, object],
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     grpc_port: Annotated[int, _port("gRPC")] = 50051,
     http_port: Annotated[int, _port("HTTP")] = 8000,
@@ -66,28 +68,26 @@ def serve(
     random_weights: RandomWeights = False,
 ) -> None:
     """Serve a model over gRPC and HTTP until SIGINT or SIGTERM."""
-    # Not typer's `envvar`, to which an empty value, as from a missing secret, means no key.
-    key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
-    where = Listening(
-        host=host,
-        grpc_port=None if no_grpc else grpc_port,
-        http_port=None if no_http else http_port,
-        access=Access(key, tls_cert, tls_key),
-        names=served_model_name or (),
-        drain_seconds=drain_seconds,
-    )
-    where.check()
-    params = SamplingParams(**defaults)
-    service = Service.open(model, options, random_weights=random_weights, defaults=params)
-    try:
-        service.runner.wait_for_programs()
-    except BaseException:
-        service.close()  # It may have to wait for a compile, which is no fault of the device.
-        raise
-    try:
-        service.max_queue = max_queue
-        if watchdog_seconds:
-            service.watch(watchdog_seconds)
-        asyncio.run(serve_until_stopped(service, where, typer.echo))
-    finally:
-        close_or_exit(service)
+    with joined("serve", hosts) as group:
+        if group is not None and not group.leads:
+            follow(group, model, options, random_weights)
+        # Not typer's `envvar`, to which an empty value, as from a missing secret, means no key.
+        key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
+        where = Listening(
+            host=host,
+            grpc_port=None if no_grpc else grpc_port,
+            http_port=None if no_http else http_port,
+            access=Access(key, tls_cert, tls_key),
+            names=served_model_name or (),
+            drain_seconds=drain_seconds,
+        )
+        where.check()
+        params = SamplingParams(**defaults)
+        service = open_ready(group, model, options, random_weights=random_weights, defaults=params)
+        try:
+            service.max_queue = max_queue
+            if watchdog_seconds:
+                service.watch(watchdog_seconds)
+            asyncio.run(serve_until_stopped(service, where, typer.echo))
+        finally:
+            close_or_exit(service)

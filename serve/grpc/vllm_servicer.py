@@ -126,7 +126,7 @@ class _VllmEngine:
             server_type="vllm-grpc",
             data_parallel_size=1,
             block_size=PAGE_SIZE,
-            max_num_seqs=self._service.info()["max_batch"],
+            max_num_seqs=self._service.slots,
             constrained_decoding_start="first_token",
         )
 
@@ -140,7 +140,7 @@ class _VllmEngine:
             max_total_num_tokens=stats["pages_total"] * PAGE_SIZE,
             token_usage=stats["pages_in_use"] / stats["pages_total"],
             cache_hit_rate=stats["cached_tokens"] / max(stats["prompt_tokens"], 1),
-            max_running_requests=self._service.info()["max_batch"],
+            max_running_requests=self._service.slots,
         )
         now = datetime.now(UTC).isoformat()
         return pb.GetLoadsResponse(timestamp=now, dp_rank_count=1, loads=[load])

@@ -40,7 +40,7 @@ def _most_choices(service: Service) -> int:
     """More than the queue can ever hold is a bad request, since trying again would not help."""
     if service.max_queue is None:
         return MAX_CHOICES
-    return min(MAX_CHOICES, service.info()["max_batch"] + service.max_queue)
+    return min(MAX_CHOICES, service.slots + service.max_queue)
 
 
 def _prompts(body: Fields, n: int, most: int) -> list[Any]:

@@ -1,0 +1,119 @@
+"""Several replicas' engines, behind the interface of one."""
+
+import itertools
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+from jaxinfer.engine.engine import Engine, Handle
+from jaxinfer.engine.jobs import Event, Job, Sink
+from jaxinfer.engine.rewrite import Rewrite, shares_of
+from jaxinfer.engine.runner import Limits
+from jaxinfer.engine.stream import shared_keys
+
+
+class Replica:
+    """An engine, and what the dispatcher remembers of the jobs that it gave it."""
+
+    def __init__(self, engine: Engine, pages: int) -> None:
+        self.engine = engine
+        self.unfinished: set[object] = set()  # A set, so that leaving takes no lock.
+        self.turn = 0  # When it last got a job.
+        # Its cache would not do: that knows a prompt only once prefill has reached it.
+        self._keys: OrderedDict[bytes, None] = OrderedDict()
+        self._pages = pages
+
+    def depth(self, keys: Sequence[bytes]) -> int:
+        """How many of a prompt's pages it is likely to hold."""
+        return sum(1 for _ in itertools.takewhile(self._keys.__contains__, keys))
+
+    def remember(self, keys: Sequence[bytes]) -> None:
+        for key in reversed(keys):  # So that a page is forgotten before its parent, as in a cache.
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > self._pages:
+            self._keys.popitem(last=False)
+
+
+class Dispatcher:
+    """Every method is thread-safe, and means what `Engine`'s does. `limits` are each replica's."""
+
+    def __init__(self, engines: Sequence[Engine], limits: Limits, prefix_cache: bool) -> None:
+        self.replicas = [Replica(engine, limits.pages) for engine in engines]
+        self._engines = engines
+        self._slots = limits.slots
+        self._prefix_cache = prefix_cache
+        self._turns = itertools.count(1)
+        self._lock = threading.Lock()
+
+    @property
+    def failed(self) -> bool:
+        return any(engine.failed for engine in self._engines)
+
+    def submit(self, job: Job, sink: Sink) -> Handle:
+        keys = shared_keys(tuple(job.prompt)) if self._prefix_cache else []
+        mark = object()
+
+        def counted(event: Event) -> None:
+            if event.terminal:
+                replica.unfinished.discard(mark)
+            sink(event)
+
+        with self._lock:
+            # One that has failed refuses the job, with its reason.
+            failed = (replica for replica in self.replicas if replica.engine.failed)
+            replica = next(failed, None) or self._choose(keys)
+            try:
+                replica.unfinished.add(mark)
+                handle = replica.engine.submit(job, counted)
+            except BaseException:
+                replica.unfinished.discard(mark)
+                raise
+            replica.turn = next(self._turns)
+            replica.remember(keys)
+        return handle
+
+    def rewrite(self, rewrite: Rewrite) -> None:
+        """It runs once, while every replica is idle."""
+        shares = shares_of(rewrite, len(self._engines))
+        with self._lock:
+            try:
+                for engine, share in zip(self._engines, shares, strict=True):
+                    engine.rewrite(share)
+            except Exception:
+                rewrite.withdraw()
+                raise
+
+    def pin(self, k: int) -> None:
+        for engine in self._engines:
+            engine.pin(k)
+
+    def stats(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for engine in self._engines:
+            totals.update(engine.stats())
+        return dict(totals)
+
+    def close(self) -> None:
+        for engine in self._engines:  # First, since one may be waiting in a rewrite for another.
+            engine.stop()
+        for engine in self._engines:
+            engine.close()
+
+    def _choose(self, keys: Sequence[bytes]) -> Replica:
+        """The least loaded. One may lead by a job for each page of prefill that it would save, up
+        to half of its slots, but no job waits for it while another has a slot free.
+        """
+        loads = {replica: len(replica.unfinished) for replica in self.replicas}
+        free = [replica for replica, load in loads.items() if load < self._slots]
+        depths = {replica: replica.depth(keys) for replica in free or self.replicas}
+        common, most = min(depths.values()), self._slots // 2
+
+        def rank(replica: Replica) -> tuple[int, int, int]:
+            saved = depths[replica] - common
+            return loads[replica] - min(saved, most), -saved, replica.turn
+
+        return min(depths, key=rank)
+
+
+AnyEngine = Engine | Dispatcher
