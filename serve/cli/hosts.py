@@ -71,7 +71,8 @@ def open_ready(
             own_check(planned)
             agree_on_plan(group, planned)
 
-        service = Service.open(model, options, **keywords | {"check": check, "group": group})
+        keywords["check"] = check
+        service = Service.open(model, options, group=group, **keywords)
         group.gather()  # From here on, the others pass their signals on.
         return service
     service = Service.open(model, options, **keywords)
