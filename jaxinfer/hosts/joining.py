@@ -58,8 +58,9 @@ def _listener(membership: Membership) -> socket.socket:
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         if ipaddress.ip_address(address[0]).is_unspecified:
             raise OSError("it must name one address of this host, not all")
-        # gRPC would share a port that is taken, or crash.
-        socket.create_server(address, family=family).close()
+        with socket.socket(family) as trial:  # gRPC would share a port that is taken, or crash.
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
         return socket.create_server((address[0], 0), family=family, backlog=membership.size + 8)
     except (OSError, UnicodeError) as error:
         where = membership.coordinator
@@ -70,7 +71,10 @@ def _reach_coordinator(membership: Membership, deadline: float) -> socket.socket
     while True:
         left = max(deadline - time.monotonic(), _RETRY_SECONDS)
         try:
-            return socket.create_connection((membership.host, membership.port), min(left, 5))
+            connection = socket.create_connection((membership.host, membership.port), min(left, 5))
+            if connection.getsockname() != connection.getpeername():
+                return connection
+            connection.close()  # On loopback, TCP may join a socket to itself.
         except (OSError, UnicodeError) as error:  # A name may resolve only once its host is up.
             if time.monotonic() > deadline:
                 raise OptionError(
