@@ -100,7 +100,8 @@ def follow(
         group.links[0].send_soon(_STOP, None)
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+        if signal.getsignal(number) != signal.SIG_IGN:  # As a background job's Ctrl-C is.
+            signal.signal(number, pass_on)
     group.gather()
     while True:
         time.sleep(_POLL_SECONDS)  # A signal that lands on another thread interrupts no wait.

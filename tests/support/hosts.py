@@ -17,7 +17,8 @@ from tests.support.serving import SETTINGS, ids
 PORTS = ("--grpc-port", 0, "--http-port", 0)
 # One size of prefill, since each is another program for every process to load.
 _MAIN = """
-import dataclasses
+import dataclasses, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 from jaxinfer.runtime import sizing
 sizing._CPU = dataclasses.replace(
     sizing._CPU, prefill_buckets=(1,), prefill_rows_beside_decode=1, short_step_bytes=0

@@ -7,7 +7,7 @@ import pytest
 from jaxinfer import LLM, OptionError
 from serve.cli import app
 from tests.support.checkpoints import write_tiny
-from tests.support.families import write_family
+from tests.support.families import NAMES, write_family
 from tests.support.meshes import only_for, serving
 from tests.support.packed import fewer_programs
 from tests.support.serving import answers, ask, ids
@@ -17,19 +17,22 @@ THOROUGH = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
-    ("mesh", "without", "spec"),
-    [("dp=2", None, "off"), pytest.param("dp=2,tp=2", "tp=2", "ngram", marks=THOROUGH)],
+    ("name", "mesh", "without", "spec"),
+    [
+        ("qwen3", "dp=2", None, "off"),
+        pytest.param("qwen3_5_moe", "dp=2", None, "off", marks=THOROUGH),
+        pytest.param("qwen3", "dp=2,tp=2", "tp=2", "ngram", marks=THOROUGH),
+    ],
 )
-def test_replicas_answer_and_update_alike(mesh, without, spec, tmp_path, monkeypatch):
+def test_replicas_answer_and_update_alike(name, mesh, without, spec, tmp_path, monkeypatch):
     fewer_programs(monkeypatch, prefill=(1,))
-    old, new = (
-        write_family(tmp_path / str(seed), "qwen3_5_moe", dtype="bfloat16", seed=seed)
-        for seed in range(2)
-    )
+    write = write_family if name in NAMES else write_tiny
+    old, new = (write(tmp_path / str(seed), name, dtype="bfloat16", seed=seed) for seed in range(2))
 
     def outcome(service):
-        requests = [ask(service, index, token_ids=ids(70, index)) for index in range(4)]
-        return answers(service, requests), service.logits(ids(9, 0)).tolist()
+        prompts = [[token % 256 for token in ids(70, index)] for index in range(4)]
+        requests = [ask(service, index, token_ids=one) for index, one in enumerate(prompts)]
+        return answers(service, requests), service.logits(prompts[0]).tolist()
 
     want = []
     for model in (old, new):
