@@ -38,7 +38,7 @@ def streaming(client):
     return next(deltas), deltas
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=THOROUGH)])
 def test_a_compiled_server_answers_and_does_not_outlive_a_process(compiled, victim):
     with serving(compiled, *FLAGS) as server:
         assert server.metric("jaxinfer:compiles_total") == 0
@@ -52,13 +52,14 @@ def test_a_compiled_server_answers_and_does_not_outlive_a_process(compiled, vict
             assert_only_error(server.processes[1 - victim], 1, f"error: process {victim} has died")
 
 
+@THOROUGH
 @pytest.mark.parametrize(
     ("number", "who"),
     [
         (signal.SIGTERM, (0, 1)),
-        pytest.param(signal.SIGINT, (0, 1), marks=THOROUGH),
-        pytest.param(signal.SIGTERM, (0,), marks=THOROUGH),
-        pytest.param(signal.SIGTERM, (1,), marks=THOROUGH),
+        (signal.SIGINT, (0, 1)),
+        (signal.SIGTERM, (0,)),
+        (signal.SIGTERM, (1,)),
     ],
 )
 def test_a_signal_drains_the_server(compiled, number, who):
@@ -108,6 +109,7 @@ if os.environ["JAXINFER_PROCESS_ID"] == "1": loading.load_weights = fail
         assert_only_error(first, 1, "error: process 1 failed: OSError: the disk is gone")
 
 
+@THOROUGH
 @pytest.mark.parametrize(
     ("flags", "own", "words"),
     [
@@ -117,8 +119,8 @@ if os.environ["JAXINFER_PROCESS_ID"] == "1": loading.load_weights = fail
             "process 1 differs from process 0 in --max-batch (2 against 1)",
         ),
         (SIZES, (), "all 2 devices of the 2 processes, and no mesh is set. These fit: 'tp=2', "),
-        pytest.param(("--mesh", "tp=4"), (), "mesh='tp=4' has 4. These fit", marks=THOROUGH),
-        pytest.param(FLAGS, ("--dtype", "int3"), "dtype 'int3' is not supported", marks=THOROUGH),
+        (("--mesh", "tp=4"), (), "mesh='tp=4' has 4. These fit"),
+        (FLAGS, ("--dtype", "int3"), "dtype 'int3' is not supported"),
     ],
 )
 def test_a_refusal_reaches_every_process(hybrid, flags, own, words):
@@ -137,9 +139,10 @@ def test_other_weights_of_the_same_shape_are_refused(hybrid, tmp_path):
             assert_only_error(process, 1, "differs from process 0 in the model's weights")
 
 
+@THOROUGH
 @pytest.mark.parametrize(
     ("index", "words"),
-    [(0, "process 1 did not join"), pytest.param(1, "process 0 did not answer", marks=THOROUGH)],
+    [(0, "process 1 did not join"), (1, "process 0 did not answer")],
 )
 def test_the_wait_for_a_process_is_bounded(index, words):
     flags = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id", index)
