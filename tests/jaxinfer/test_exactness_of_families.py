@@ -24,8 +24,8 @@ OPTIONS = {
     "prefix_cache_bytes": "256MiB" if ON_HOPPER else "32MiB",
 }
 # Between them, these three have every kind of layer.
-ON_A_CPU = ("qwen3_5_moe", "nemotron_h_latent", "mistral4")
-MODELS = [pytest.param(name, marks=() if name in ON_A_CPU else pytest.mark.gpu) for name in NAMES]
+_MARKS = {"qwen3_5_moe": pytest.mark.thorough, "nemotron_h_latent": (), "mistral4": ()}
+MODELS = [pytest.param(name, marks=_MARKS.get(name, pytest.mark.gpu)) for name in NAMES]
 
 
 @pytest.mark.parametrize("name", MODELS)

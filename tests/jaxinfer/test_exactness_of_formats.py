@@ -32,10 +32,9 @@ MODELS = {
     "fp8-with-kv-scales": lambda folder: write_quantised(folder, "fp8_modelopt").folder,
 }
 EVERYWHERE = [  # A model, `quant` and `kv_dtype`.
-    ("ggml", None, "q8k_tq3v"),
     ("mixed", None, "bfp8"),
 ]
-IF_THOROUGH = [("fp8-with-kv-scales", "bfp4", None)]
+IF_THOROUGH = [("ggml", None, "q8k_tq3v"), ("fp8-with-kv-scales", "bfp4", None)]
 ON_A_GPU = [
     ("ggml-reversed", None, "bf16"),
     ("floats", "bfp8", "fp8"),

@@ -79,12 +79,12 @@ def test_two_models_take_turns_and_close_apart(folder, expected, tmp_path):
 def test_a_load_that_fails_holds_nothing_through_its_traceback(folder, expected, held, fault):
     read = loading.StoredTensors.matrix
 
-    def matrix(self, name, source):
+    def matrix(self, name, *others):
         if name == "model.layers.1.self_attn.o_proj.weight":
             if fault == "no room":
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
             interrupt()
-        return read(self, name, source)
+        return read(self, name, *others)
 
     with load(folder) as first, pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading.StoredTensors, "matrix", matrix)

@@ -34,7 +34,9 @@ def llama_cpp_file(kind):
     return fetched(f"SmolLM2-135M-Instruct-{kind}.gguf")
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(
+    "kind", [k if k == "MIXED" else pytest.param(k, marks=pytest.mark.thorough) for k in TYPES]
+)
 def test_logits_agree_with_transformers_on_the_same_file(kind, smollm):
     path = llama_cpp_file(kind)
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == TYPES[kind]

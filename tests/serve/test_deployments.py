@@ -74,7 +74,13 @@ def tiny_drafter(config, hidden):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", DEPLOYMENTS)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(r, marks=pytest.mark.thorough) if "bolt" in r or "27b-fp8" in r else r
+        for r in DEPLOYMENTS
+    ],
+)
 def test_at_a_tiny_size_it_compiles_serves_and_answers(recipe, tmp_path, monkeypatch):
     family, formats, kv_dtype, _ = DEPLOYMENTS[recipe]
     tiny = text_config(family, kernels=True)

@@ -51,7 +51,7 @@ def with_reduced_head(folder):
         pytest.param("draft", "qwen3_5", "tp=2", marks=THOROUGH),
         pytest.param("ngram", "qwen3_5", "tp=2", marks=THOROUGH),
         pytest.param("dflash", "qwen3_5", "tp=4", marks=THOROUGH),
-        ("dspark", "qwen3_5", "tp=4"),
+        pytest.param("dspark", "qwen3_5", "tp=4", marks=THOROUGH),
         pytest.param("lilicorr", "qwen3_5", "tp=8", marks=THOROUGH),
     ],
 )

@@ -36,7 +36,12 @@ def check(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "types", [("Q4_K",), pytest.param((*PACKED, "Q3_K", "F16"), marks=THOROUGH)], ids=len
+    "types",
+    [
+        pytest.param(("Q4_K",), marks=THOROUGH),
+        pytest.param((*PACKED, "Q3_K", "F16"), marks=THOROUGH),
+    ],
+    ids=len,
 )
 def test_gguf(types, check, tmp_path):
     check(write_gguf(tmp_path / "model.gguf", types=types), "tp=4")

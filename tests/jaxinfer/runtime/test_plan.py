@@ -22,7 +22,7 @@ def plan(config=TINY, **options):
     return plan_runtime(Asked(config), Options(**options))
 
 
-@pytest.mark.parametrize("kv_dtype", [None, "bfp8"])
+@pytest.mark.parametrize("kv_dtype", [None, pytest.param("bfp8", marks=pytest.mark.thorough)])
 @pytest.mark.optimised
 def test_a_steps_scratch_does_not_grow_with_the_pool(tmp_path, kv_dtype):
     cache = CompileCache(tmp_path / "cache")

@@ -30,7 +30,7 @@ PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.7, "logit_bias": 
 CASES = [
     pytest.param("qwen3", (2, 6), {"quant": "q8_0", "kv_dtype": "fp8"}, id="dense"),
     pytest.param("qwen3_5_moe", (3, 7), {}, id="delta-moe"),
-    pytest.param("nemotron_h_latent", (1, 4), {}, id="mamba"),
+    pytest.param("nemotron_h_latent", (1, 4), {}, marks=pytest.mark.thorough, id="mamba"),
     pytest.param("mistral4", (5,), {}, marks=pytest.mark.thorough, id="latent"),
     pytest.param(
         "qwen3",
