@@ -56,7 +56,7 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
         layers=(*layers, *kept),
         control=steps.advance(setup, state.control, batch, latest),
         marks=state.marks.at[slots[:, None], tokens].add(counts),
-        records=state.records.at[: fed.size].set(records),
+        records=steps.overwritten(state.records, records),
     )
 
 
@@ -69,7 +69,7 @@ def peek(setup: Setup, rows: int, k: int, models: Models, state: State) -> State
     )
     choose = functools.partial(steps.draw, setup, state, anchors.slots, settings)
     drafts, kept = models.drafter.propose(anchors, k, choose, kept)
-    records = state.records.at[:rows, :k].set(drafts.tokens)
+    records = steps.overwritten(state.records, drafts.tokens)
     return state._replace(layers=(*layers, *kept), records=records)
 
 

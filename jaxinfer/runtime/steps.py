@@ -53,7 +53,7 @@ def decode(setup: Setup, rows: int, models: Models, state: State) -> State:
         layers=layers,
         control=advance(setup, state.control, batch, tokens),
         marks=state.marks.at[batch.slots, tokens].add(COUNT * made[:, -1]),
-        records=state.records.at[:rows].set(made),
+        records=overwritten(state.records, made),
     )
 
 
@@ -141,13 +141,13 @@ def burst(step: Step, steps: int, width: int, models: Models, state: State) -> S
 
     state, written = lax.scan(once, state, length=steps)
     written = written.reshape(steps * width, -1)
-    return state._replace(records=state.records.at[: len(written)].set(written))
+    return state._replace(records=overwritten(state.records, written))
 
 
 def prefill(setup: Setup, rows: int, models: Models, state: State) -> State:
     """Fills one page a row. It samples nothing: a prompt's last token goes through `decode`."""
     hidden, layers = models.forward(pages(setup, rows, state), state.layers)
-    return state._replace(layers=layers, hidden=state.hidden.at[: len(hidden)].set(hidden))
+    return state._replace(layers=layers, hidden=overwritten(state.hidden, hidden))
 
 
 def pages(setup: Setup, rows: int, state: State) -> Batch:
@@ -174,6 +174,14 @@ def _logprobs(setup: Setup, model: Decoder, tokens: jax.Array, logits: jax.Array
 def _records(setup: Setup, tokens: jax.Array, logits: jax.Array, logprobs: jax.Array) -> jax.Array:
     faults = setup.split.exact_add((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
     return jnp.column_stack([tokens, faults == 0, logprobs, jnp.zeros((len(tokens), 2), jnp.int32)])
+
+
+def overwritten(array: jax.Array, first: jax.Array) -> jax.Array:
+    """With its first rows and columns replaced.
+
+    Where those are all, `at[...].set` scatters at no index, which crashes jax 0.11.2 on a mesh.
+    """
+    return lax.dynamic_update_slice(array, first, (0, 0))
 
 
 def patch(control: jax.Array, changes: jax.Array) -> jax.Array:

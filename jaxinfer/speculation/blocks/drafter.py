@@ -119,7 +119,7 @@ class BlockDrafter:
                 row += bias
             return choose(row, drafts, index, ids), memory
 
-        return _walk(step, runs, k, markov.start(runs) if markov else jnp.zeros(0))
+        return _walk(step, runs, k, markov.start(runs) if markov else jnp.zeros(()))
 
     def _along_path(
         self,
