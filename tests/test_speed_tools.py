@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import time
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from benchmarks.matmul_tiles import search
 from benchmarks.matmul_tiles.__main__ import record
 from benchmarks.table import __main__ as table
 from benchmarks.table import ours
-from benchmarks.table.rows import Model, Row
+from benchmarks.table.rows import Model, Row, many
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.service.planning import tokenizer_of
 from pallas_kernels.matmul import tiles
@@ -93,3 +94,16 @@ def test_a_stall_counts_only_beside_a_prompt_that_was_read():
         assert ours._longest_wait(service, other, row) >= 9
         with pytest.raises(ZeroDivisionError):
             ours._longest_wait(service, SimpleNamespace(run=lambda *_: 1 / 0), row)
+
+
+@pytest.mark.parametrize("steady", [True, False])
+def test_the_table_says_whether_a_batch_changed_a_reply(steady):
+    row, requests = many("many", Model("m", "m")), itertools.count()
+
+    def script(*_):
+        return None if steady else [3 + next(requests)]
+
+    with contextlib.closing(fake_service(context=256, pages=128, script=script)) as service:
+        result = {"value": 1, "exact": ours._same_as_alone(service, row)}
+    verdict = "The same" if steady else "NOT the same"
+    assert list(table.markdown({row: result}))[-1].strip().startswith(verdict)

@@ -38,6 +38,9 @@ def markdown(results: Results) -> Iterator[str]:
         yield f"| {row.model.title}, {row.work} | {' | '.join(cells)} |"
     if any("llama_cpp" in one and not one["llama_cpp_ran"] for one in results.values()):
         yield "\n† Recorded earlier on an H100, and not run now."
+    for exact, verdict in ((True, "The same"), (False, "NOT the same")):
+        if titles := [r.model.title for r, one in results.items() if one.get("exact") is exact]:
+            yield f"\n{verdict} tokens and logprobs in a batch as alone: {', '.join(titles)}."
     for row, result in results.items():
         if kernels := result.get("profile"):
             yield f"\n| {row.model.title} | Calls | µs a call | Its bytes' µs | µs a step |"

@@ -17,6 +17,7 @@ from serve.cli.measure import Workload, rates
 
 _BANDWIDTH = 3.0e12  # Bytes a second that a copy moves on an H100.
 _REPEATS, _ENOUGH_SECONDS = 3, 5.0
+_EVERY = 8  # One stream in this many runs again alone.
 
 
 def by_model(rows: Sequence[Row]) -> dict[Model, list[Row]]:
@@ -87,7 +88,25 @@ def _measure(service: Service, row: Row) -> dict[str, Any]:
     if row.kind == "decode" and row.streams == 1 and "H100" in info["device"]:
         read = info["step_weight_bytes"] + info["kv_bytes_per_token"] * row.prompt
         result["limit"] = _BANDWIDTH / read
+    if row.kind == "decode" and row.streams > 1:
+        result["exact"] = _same_as_alone(service, row)
     return result
+
+
+def _same_as_alone(service: Service, row: Row) -> bool:
+    """Tokens and logprobs. The streams end in turn, so the batch passes through every size."""
+    requests = [
+        service.prepare(
+            token_ids=[(7 * i + 13 * j) % 256 for j in range(row.prompt - i)],
+            params=SamplingParams(
+                **dict(row.sampling), seed=i, max_tokens=16 + i, ignore_eos=True, logprobs=5
+            ),
+        )
+        for i in range(row.streams)
+    ]
+    together = service.complete(requests)[::-_EVERY]
+    alone = [service.complete([request])[0] for request in requests[::-_EVERY]]
+    return [out.logprobs for out in together] == [out.logprobs for out in alone]
 
 
 def _longest_wait(service: Service, workload: Workload, row: Row) -> float:

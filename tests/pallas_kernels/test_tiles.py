@@ -111,25 +111,50 @@ def shipped_entries():
     return [(pytest.param if item is quick else thorough)(*item, id=item[0]) for item in entries]
 
 
+def product_of(name):
+    kind, parts, _, inputs, *prefill = name.split()
+    parts = tuple((format, int(n)) for n, format in (part.split(":") for part in parts.split("+")))
+    return Product(
+        (parts,) * (1 + (kind == "gated")), int(inputs), kind != "matmul", 8, bool(prefill)
+    )
+
+
+@on_hopper
+@pytest.mark.parametrize(("name", "entry"), shipped_entries())
+def test_a_shipped_entry_gives_a_row_the_same_bits_at_any_row_count(name, entry):
+    from benchmarks.matmul_tiles.chain import random_weights
+    from pallas_kernels.matmul import kernel
+
+    product = product_of(name)
+    weights = jax.jit(random_weights, static_argnums=0)(product, 0)
+    how = {"backend": KERNEL, "prefill": product.prefill, "activate": product.activate}
+    multiply = jax.jit(functools.partial(kernel.matmul, **how))
+    *counts, most = (64, 128, 1024) if product.prefill else (8, 16, 32, 128)
+    x = np.asarray(normal(0, most, product.inputs, dtype=jnp.bfloat16))
+    together = f64(multiply(x, weights))
+    assert np.isfinite(together).all() and together.std(axis=1).mean() > 0
+    for rows in counts:
+        assert np.array_equal(f64(multiply(x[:rows], weights)), together[:, :rows]), rows
+
+
 @lowers_kernels
 @pytest.mark.parametrize(("name", "entry"), shipped_entries())
 def test_a_shipped_entry_lowers_at_row_counts_that_were_not_timed(name, entry, monkeypatch):
     from pallas_kernels.matmul import kernel
 
-    kind, parts, _, inputs = name.split()
+    product = product_of(name)
     matrices = tuple(
-        weight_type((int(outputs), int(inputs)), format, Backend.PALLAS)
-        for outputs, format in (part.split(":") for part in parts.split("+"))
+        weight_type((outputs, product.inputs), format, Backend.PALLAS)
+        for format, outputs in product.weights[0]
     )
-    weights = (Stacked(matrices) if matrices[1:] else matrices[0],) * (1 + (kind == "gated"))
+    weights = (Stacked(matrices) if matrices[1:] else matrices[0],) * len(product.weights)
     asked = set()
     monkeypatch.setattr(tiles, "measured", lambda: {jax.devices()[0].device_kind: {name: entry}})
     monkeypatch.setattr(
         kernel, "choose", lambda product: asked.add(product.name) or choose(product)
     )
-    for rows in (16, 24, 64, 256):
-        x = jax.ShapeDtypeStruct((rows, int(inputs)), jnp.bfloat16)
-        assert "mosaic_gpu" in lower_for_cuda(
-            with_tiles(None), x, weights, activate=kind != "matmul"
-        )
+    how = {"prefill": product.prefill, "activate": product.activate}
+    for rows in (64, 1024) if product.prefill else (16, 24, 64, 256):
+        x = jax.ShapeDtypeStruct((rows, product.inputs), jnp.bfloat16)
+        assert "mosaic_gpu" in lower_for_cuda(kernel.matmul, x, weights, **how)
     assert asked == {name}
