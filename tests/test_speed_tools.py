@@ -13,8 +13,8 @@ from benchmarks import random_gguf, start_up
 from benchmarks.matmul_tiles import search
 from benchmarks.matmul_tiles.__main__ import record
 from benchmarks.table import __main__ as table
-from benchmarks.table import ours
-from benchmarks.table.rows import Model, Row, many
+from benchmarks.table import ours, report
+from benchmarks.table.rows import CARD, ROWS, Model, Row, many
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.service.planning import tokenizer_of
 from pallas_kernels.matmul import tiles
@@ -79,6 +79,8 @@ def test_a_random_files_tokenizer_fills_the_vocabulary_and_merges(tmp_path):
 def test_a_start_that_fails_gives_no_time(tmp_path):
     with pytest.raises(SystemExit, match="there is no file"):
         start_up.main([str(tmp_path / "absent.gguf")])
+    with pytest.raises(SystemExit, match="there is no file"):
+        start_up.seconds_to_serve(str(tmp_path / "absent.gguf"))
 
 
 def test_the_table_refuses_a_baseline_that_runs_none_of_its_rows(capsys):
@@ -106,4 +108,19 @@ def test_the_table_says_whether_a_batch_changed_a_reply(steady):
     with contextlib.closing(fake_service(context=256, pages=128, script=script)) as service:
         result = {"value": 1, "exact": ours._same_as_alone(service, row)}
     verdict = "The same" if steady else "NOT the same"
-    assert list(table.markdown({row: result}))[-1].strip().startswith(verdict)
+    assert list(report.markdown({row: result}))[-1].strip().startswith(verdict)
+
+
+@pytest.mark.parametrize(
+    ("values", "device", "missed"),
+    [
+        ({"27b": 121, "32b-stall": 299, "moe-greedy": 400, "moe-top-p": 390}, CARD, 0),
+        ({"27b": 119, "32b-stall": 301, "moe-greedy": 400, "moe-top-p": 380}, CARD, 3),
+        ({"27b": 119, "32b-stall": 301}, "NVIDIA H100 PCIe", 0),
+    ],
+)
+def test_the_table_marks_what_is_missed_on_the_card_of_its_targets(values, device, missed):
+    results = {
+        row: {"value": values[row.key], "device": device} for row in ROWS if row.key in values
+    }
+    assert "".join(report.markdown(results)).count("MISSED") == missed

@@ -34,7 +34,9 @@ def record(path: Path, card: str, name: str, entry: dict[str, Any]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     usual = dict.fromkeys(row.model.name for row in ROWS + OTHER_ROWS)
     parser.add_argument("models", nargs="*", default=[*usual])
     parser.add_argument("--prefill", action="store_true", help="also tune long prefills")

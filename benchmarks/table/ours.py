@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.table.rows import Model, Row
+from benchmarks.table.rows import CARD, Model, Row
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service, plan_model
 from serve.cli.measure import Workload, rates
@@ -85,7 +85,7 @@ def _measure(service: Service, row: Row) -> dict[str, Any]:
             run = rates(workload.run(row.streams, row.prompt, row.output), 0, 0)
             values.append(run.prefill_tok_s if row.kind == "prefill" else run.decode_tok_s)
     result = {"value": (max if row.kind == "stall" else statistics.median)(values), "runs": values}
-    if row.kind == "decode" and row.streams == 1 and "H100" in info["device"]:
+    if row.kind == "decode" and row.streams == 1 and info["device"] == CARD:
         read = info["step_weight_bytes"] + info["kv_bytes_per_token"] * row.prompt
         result["limit"] = _BANDWIDTH / read
     if row.kind == "decode" and row.streams > 1:

@@ -1,7 +1,7 @@
 """Draws the table's one-stream rows: `python -m benchmarks.table.plot table.json speed.svg`."""
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -13,6 +13,8 @@ _BARS = (("value", "jaxinfer", "#2a6fb0", -0.2), ("llama_cpp", "llama.cpp", "#a0
 def main(table: str, picture: str) -> None:
     rows = json.loads(Path(table).read_text())["rows"]
     rows = [row for row in rows if "limit" in row and "llama_cpp" in row]
+    if not rows:
+        raise SystemExit(f"{table} has no row with both a limit and llama.cpp's figure")
     figure = Figure((7.5, 0.5 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     for key, name, colour, shift in _BARS:
@@ -31,4 +33,7 @@ def main(table: str, picture: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table")
+    parser.add_argument("picture")
+    main(**vars(parser.parse_args()))

@@ -5,6 +5,8 @@ from typing import Literal
 
 SAMPLED = (("temperature", 0.7), ("top_p", 0.9), ("top_k", 40))
 LONG = 32768
+CARD = "NVIDIA H100 80GB HBM3"  # The targets, limits and recorded figures hold for this one.
+MOST_TOP_P_COST = 0.03
 
 
 @dataclass(frozen=True)
