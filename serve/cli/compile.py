@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from compile_cache import Program
 
 _MOST_PROCESSES = 16  # A default grid with a drafter has this many large programs.
-_PROCESS_BYTES = 4 * 2**30  # An allowance for JAX, CUDA's libraries and one program's lowering.
+_PROCESS_BYTES = 4 * 2**30  # Twice what one takes at its peak, for a 27B on an H100.
 
 
 @host_flags
