@@ -76,7 +76,6 @@ def pipelines(product: Product, tiles: Tiles) -> Iterator[Tiles]:
     depths = (64, 128, 256) if product.bits == 16 else (128, 256)
     if product.prefill:
         blocks = [(rows, 256 // rows // matrices, 1) for rows in (64, 128, 256)]
-        blocks += [(64, 1, 1), (128, 1, 1)]  # Smaller ones spread a narrow product further.
         grid = itertools.product(blocks, depths[:-1], (2, 3))
     else:
         blocks = [(tiles.rows, 1, count) for count in range(1, 1 + matrices)]
