@@ -18,6 +18,7 @@ MAX_SCHEMA_LENGTH = 1 << 18
 MAX_GRAMMAR_LENGTH = 1 << 16
 MAX_REGEX_LENGTH = 1 << 14
 MAX_TEMPLATE_KWARGS_LENGTH = 1 << 20
+MAX_SALT_LENGTH = 1024
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 _RESERVED_VARIABLES = {
@@ -68,6 +69,7 @@ class SamplingParams:
             merged with the default ones key by key.
         skip_special_tokens: Leaves special tokens out of the text, as happens by default.
         include_stop_str_in_output: Keeps the stop string or stop id's text that ended the reply.
+        cache_salt: Only requests with the same salt reuse each other's cached prompts.
     """
 
     temperature: float | None = None
@@ -95,6 +97,7 @@ class SamplingParams:
     chat_template_kwargs: Mapping[str, Any] | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in _set_fields(self).items():
@@ -187,6 +190,13 @@ def _stop_token_ids(value: object) -> tuple[int, ...]:
     return tuple(checks.integer(token, 0) for token in _items(value, "ids", MAX_STOP_IDS))
 
 
+def _cache_salt(value: object) -> str:
+    salt = checks.short_text(value, MAX_SALT_LENGTH)
+    if not salt:
+        raise Invalid("must not be empty; leave it unset to use no salt")
+    return salt
+
+
 def _template_kwargs(value: object) -> dict[str, Any]:
     variables = checks.json_object(value, MAX_TEMPLATE_KWARGS_LENGTH)
     if taken := sorted(variables.keys() & _RESERVED_VARIABLES):
@@ -223,4 +233,5 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "chat_template_kwargs": _template_kwargs,
     "skip_special_tokens": checks.boolean,
     "include_stop_str_in_output": checks.boolean,
+    "cache_salt": _cache_salt,
 }

@@ -51,7 +51,7 @@ class Dispatcher:
         return any(engine.failed for engine in self._engines)
 
     def submit(self, job: Job, sink: Sink) -> Handle:
-        keys = shared_keys(tuple(job.prompt)) if self._prefix_cache else []
+        keys = shared_keys(tuple(job.prompt), job.salt) if self._prefix_cache else []
         mark = object()
 
         def counted(event: Event) -> None:

@@ -30,6 +30,7 @@ class Job:
     )
     # Return these layers' residuals at every prompt token, or if () the final normed state.
     hidden: tuple[int, ...] | None = None
+    salt: bytes = b""  # Only jobs with the same salt share cached pages and snapshots.
 
 
 @dataclass(frozen=True, slots=True)

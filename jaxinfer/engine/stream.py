@@ -43,7 +43,7 @@ class Stream:
         self.prefill_pages = pages_for(self.prefill_length)
         # Only pages that prefill makes whole are shared: decode may round differently, and
         # so may the program that gives residuals.
-        self.keys = shared_keys(self.prompt) if use_cache and not job.hidden else []
+        self.keys = shared_keys(self.prompt, job.salt) if use_cache and not job.hidden else []
         # Cached pages have no logits, so a scoring stream computes every row itself.
         self.scoring = returns_rows or job.prompt_logprobs is not None
 
@@ -161,8 +161,8 @@ class Stream:
 
 
 @functools.lru_cache(maxsize=1)  # The choices of one request arrive one after another.
-def shared_keys(prompt: tuple[int, ...]) -> list[bytes]:
-    return page_keys(prompt[:-1])
+def shared_keys(prompt: tuple[int, ...], salt: bytes) -> list[bytes]:
+    return page_keys(prompt[:-1], salt)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,8 +1,9 @@
 """The one interface that every way in translates: the Python API, the command line and gRPC."""
 
+from jaxinfer.service.callers import Caller
 from jaxinfer.service.planning import ModelPlan, estimate_model, plan_model
 from jaxinfer.service.requests import Request
 from jaxinfer.service.service import Service
 from jaxinfer.text.tools import Tools
 
-__all__ = ["ModelPlan", "Request", "Service", "Tools", "estimate_model", "plan_model"]
+__all__ = ["Caller", "ModelPlan", "Request", "Service", "Tools", "estimate_model", "plan_model"]

@@ -17,6 +17,7 @@ from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Sampling
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams, constraints_of, with_defaults
+from jaxinfer.service.callers import Caller, prefix_salt
 from jaxinfer.service.constraints import Constrained, Constraints
 from jaxinfer.service.conversations import Conversation, read_conversation
 from jaxinfer.service.marks import Marks, chat_marks
@@ -45,6 +46,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # Those that were asked for, without end tokens.
     skip_special: bool = True
     include_stop: bool = False
+    caller: Caller = field(default_factory=Caller)
 
 
 class RequestBuilder:
@@ -78,8 +80,9 @@ class RequestBuilder:
         messages: Messages | None,
         params: SamplingParams | None,
         request_id: str | None,
-        tools: Tools | None = None,
-        continue_final_message: bool = False,
+        tools: Tools | None,
+        continue_final_message: bool,
+        caller: Caller,
     ) -> Request:
         given = _checked(params, tools)
         params = with_defaults(given, self._defaults)
@@ -100,7 +103,8 @@ class RequestBuilder:
         marks = Marks()
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
             marks = chat_marks(self.tokenizer_for("messages"), messages, len(ids), chat.options)
-        job = replace(self._job(ids, params), guide=guide, **marks._asdict())
+        salt = prefix_salt(caller, params.cache_salt)
+        job = replace(self._job(ids, params), guide=guide, salt=salt, **marks._asdict())
         return Request(
             _request_id(request_id),
             ids,
@@ -114,6 +118,7 @@ class RequestBuilder:
             stop_token_ids=frozenset(params.stop_token_ids or ()),
             skip_special=params.skip_special_tokens is not False,
             include_stop=bool(params.include_stop_str_in_output),
+            caller=caller,
         )
 
     def ids_of(self, prompt: Prompt, bare: bool = False) -> tuple[int, ...]:
@@ -127,7 +132,7 @@ class RequestBuilder:
         """Samples nothing, so no default applies to it. `wanted` are fields of `Job`."""
         ids = self._prompt_ids(None, token_ids, None, _READING)
         self._max_tokens(len(ids), _READING)
-        return Job(ids, Sampling(), max_tokens=0, **wanted)
+        return Job(ids, Sampling(), max_tokens=0, salt=prefix_salt(Caller(), None), **wanted)
 
     def tokenizer_for(self, use: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -22,6 +22,7 @@ from jaxinfer.options import Options
 from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service import lifetime, planning, watchdog
+from jaxinfer.service.callers import Caller
 from jaxinfer.service.handoff import Handoff
 from jaxinfer.service.replicas import Replicas, runners_of
 from jaxinfer.service.replies import Reply
@@ -154,17 +155,25 @@ class Service:
         request_id: str | None = None,
         tools: Tools | None = None,
         continue_final_message: bool = False,
+        caller: Caller | None = None,
     ) -> Request:
         """Tokenises and checks a request, or raises `RequestError`. Nothing runs yet."""
         try:
             return self._builder.build(
-                prompt, token_ids, messages, params, request_id, tools, continue_final_message
+                prompt,
+                token_ids,
+                messages,
+                params,
+                request_id,
+                tools,
+                continue_final_message,
+                caller or Caller(),
             )
         except RequestError:
             self.observations.refused("invalid")
             raise
 
-    async def off_loop(self, fn: Callable[..., T], *args: Any) -> T:
+    async def off_loop(self, fn: Callable[..., T], *args: Any, caller: Caller | None = None) -> T:
         """Runs work that grows with a request on a worker thread, or raises `QueueFullError`.
 
         Pass the request's text or bytes among `args`: large ones have threads of their own.

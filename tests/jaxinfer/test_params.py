@@ -43,6 +43,7 @@ BAD = {
     "chat_template_kwargs": [*NOT_OBJECTS, {"messages": []}, {"tools": []}, {"bos_token": ""}],
     "skip_special_tokens": [0],
     "include_stop_str_in_output": ["true"],
+    "cache_salt": ["", 1, b"a", "\ud800", "a" * 1025],
 }
 
 
