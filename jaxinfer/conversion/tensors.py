@@ -17,6 +17,7 @@ from jaxinfer.conversion.orbax_writer import save_arrays
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.models.drafter_config import MtpConfig
+from jaxinfer.runtime.finite import check_finite
 from jaxinfer.runtime.packing import format_under, recode
 from jaxinfer.runtime.weights import outline
 from jaxinfer.speculation.drafter import Tables
@@ -37,6 +38,7 @@ class _Job(NamedTuple):
 
     def arrays(self) -> tuple[np.ndarray, ...]:
         arrays, stored = self.source.read_encoded(self.name), self.source.encoding(self.name)
+        check_finite(self.source.tensors[self.name], stored, arrays)
         if stored == self.encoding:
             return arrays
         return _recoded(arrays, self.shape, stored, self.encoding)

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jaxinfer.checkpoints import Checkpoint
+from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.runtime.finite import check_finite
 from jaxinfer.runtime.models import DRAFTER
 from jaxinfer.runtime.shards import Window, cut_out
 from jaxinfer.runtime.weights import WeightLayout
@@ -18,18 +20,32 @@ Ranks = Mapping[int, jax.Device]
 
 
 class StoredTensors:
+    """Refuses a tensor that is not finite, as it is read."""
+
     def __init__(self, target: Checkpoint, drafter: Checkpoint | None) -> None:
         self._target, self._drafter = target, drafter
 
     def vector(self, name: str, shape: tuple[int, ...], spec: WeightSpec) -> np.ndarray:
-        return self._holder(name).read(name.removeprefix(DRAFTER))
+        with np.errstate(over="ignore"):
+            values = self._holder(name).read(name.removeprefix(DRAFTER)).astype(np.float32)
+        check_finite(self._tensor(name), "float32", [values])
+        return values
 
     def matrix(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
         """Each rank's arrays."""
+        each = self._read(name, window, ranks)
+        for arrays in each[:1] if window.is_whole else each:
+            check_finite(self._tensor(name), window.own_encoding, arrays)
+        return each
+
+    def _read(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
         holder, name = self._holder(name), name.removeprefix(DRAFTER)
         if window.is_whole:
             return [tuple(holder.read_encoded(name))] * len(ranks)
         return [*cut_out(window, list(ranks), functools.partial(holder.read_window, name))]
+
+    def _tensor(self, name: str) -> StoredTensor:
+        return self._holder(name).tensors[name.removeprefix(DRAFTER)]
 
     def _holder(self, name: str) -> Checkpoint:
         return self._drafter if self._drafter and name.startswith(DRAFTER) else self._target

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.errors import CheckpointError
 from jaxinfer.layers.spec import WeightSpec
-from jaxinfer.runtime.loading import load_weights
+from jaxinfer.runtime.loading import load_weights, overlapped
+from jaxinfer.runtime.memory import BYTES_IN_FLIGHT
+from jaxinfer.runtime.mesh import local_ranks
 from jaxinfer.runtime.models import DRAFTER
 from jaxinfer.runtime.packing import FLOATS
 from jaxinfer.runtime.runner import DeviceRunner
 from jaxinfer.runtime.shards import Window
 from jaxinfer.runtime.tensors import Ranks, StoredTensors
-from jaxinfer.runtime.weights import Piece, Run, WeightLayout, names_in
+from jaxinfer.runtime.weights import Piece, Run, WeightLayout, names_in, tree_bytes
 
 
 class Update(StoredTensors):
@@ -49,8 +51,24 @@ class Update(StoredTensors):
                 spelled = holder.spelled(own) if holder else repr(name)
                 raise CheckpointError(f"{self.name} lacks tensor {spelled}, {why}")
 
-    def matrix(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
-        each = super().matrix(name, window, ranks)
+    def check_values(self) -> None:
+        """Reads every tensor once ahead of `write`, so that a bad one costs no old weights."""
+        ranks = local_ranks(self._layout.mesh)
+
+        def read(piece: Piece) -> None:
+            if isinstance(piece, Run):
+                for name, window in zip(piece.names, piece.windows, strict=True):
+                    self.matrix(name, window, ranks)
+            else:
+                for name, shape in piece.sources:
+                    self.vector(name, shape, piece)
+
+        sizes = {piece: tree_bytes(self._layout.types[piece]) for piece in self.pieces}
+        for _ in overlapped(read, sizes, BYTES_IN_FLIGHT // len(ranks)):
+            pass
+
+    def _read(self, name: str, window: Window, ranks: Ranks) -> list[tuple[Any, ...]]:
+        each = super()._read(name, window, ranks)
         if window.encoding in FLOATS:
             return [(values.astype(window.encoding, copy=False),) for (values,) in each]
         return each
@@ -84,7 +102,7 @@ class Update(StoredTensors):
     def _check_formats(self, run: Run) -> None:
         """Another float type is cast on the host, where that gives what a fresh load would."""
         for name, source, window in zip(run.names, run.packing.sources, run.windows, strict=True):
-            tensor = self._holder(name).tensors[name.removeprefix(DRAFTER)]
+            tensor = self._tensor(name)
             new, old = tensor.encoding, window.encoding
             floats = new in FLOATS and old in FLOATS
             if new == old or (floats and old in ("float32", source.format)):

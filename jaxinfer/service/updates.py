@@ -59,6 +59,7 @@ class Updater:
             raise OptionError("update_weights cannot reach a mesh on several processes")
         updates = _plan_updates(self.planned, source, revision)
         update = updates[0]
+        update.check_values()
 
         def write() -> None:
             self._unwritten = update.pieces

@@ -21,6 +21,8 @@ class Part:
     size: int
     dtype: str = "uint8"
     rows: int = 1
+    scales: tuple[int, int] | None = None  # The range of a block's bytes that holds floats,
+    scale_dtype: str = "float16"  # and their type.
 
 
 @dataclass(frozen=True)
@@ -130,24 +132,29 @@ def _block_float(bits: int, codes: jax.Array, exponents: jax.Array) -> Fields:
     return {"codes": jnp.where(codes & zero, zero - sizes, zero + sizes), "exponents": exponents}
 
 
-def _ggml(layout: str, columns: int, size: int, fields: Callable[..., Fields]) -> Encoding:
-    return Encoding(layout, (Part(columns, size),), fields)
+def _ggml(
+    layout: str, columns: int, size: int, scales: tuple[int, int], fields: Callable[..., Fields]
+) -> Encoding:
+    return Encoding(layout, (Part(columns, size, scales=scales),), fields)
+
+
+_EXPONENTS = Part(16, 1, scales=(0, 1), scale_dtype="float8_e8m0fnu")
 
 
 ENCODINGS: dict[str, Encoding] = {
-    "q4_0": _ggml("q4_0", 32, 18, functools.partial(_q4_q5, 4, False)),
-    "q4_1": _ggml("q4_1", 32, 20, functools.partial(_q4_q5, 4, True)),
-    "q5_0": _ggml("q5_0", 32, 22, functools.partial(_q4_q5, 5, False)),
-    "q5_1": _ggml("q5_1", 32, 24, functools.partial(_q4_q5, 5, True)),
-    "q8_0": _ggml("q8_0", 32, 34, _q8_0),
-    "q4_k": _ggml("q4_k", 256, 144, functools.partial(_q4_k_q5_k, 4)),
-    "q5_k": _ggml("q5_k", 256, 176, functools.partial(_q4_k_q5_k, 5)),
-    "q6_k": _ggml("q6_k", 256, 210, _q6_k),
-    "iq2_xxs": _ggml("iq2_xxs", 256, 66, _iq2_xxs),
+    "q4_0": _ggml("q4_0", 32, 18, (0, 2), functools.partial(_q4_q5, 4, False)),
+    "q4_1": _ggml("q4_1", 32, 20, (0, 4), functools.partial(_q4_q5, 4, True)),
+    "q5_0": _ggml("q5_0", 32, 22, (0, 2), functools.partial(_q4_q5, 5, False)),
+    "q5_1": _ggml("q5_1", 32, 24, (0, 4), functools.partial(_q4_q5, 5, True)),
+    "q8_0": _ggml("q8_0", 32, 34, (0, 2), _q8_0),
+    "q4_k": _ggml("q4_k", 256, 144, (0, 4), functools.partial(_q4_k_q5_k, 4)),
+    "q5_k": _ggml("q5_k", 256, 176, (0, 4), functools.partial(_q4_k_q5_k, 5)),
+    "q6_k": _ggml("q6_k", 256, 210, (208, 210), _q6_k),
+    "iq2_xxs": _ggml("iq2_xxs", 256, 66, (0, 2), _iq2_xxs),
     "fp8": Encoding("fp8", (Part(1, 1),), _fp8, gain=True),
     "fp8_block": Encoding("fp8_block", (Part(1, 1), Part(32, 1, "float32", rows=8)), _fp8_block),
     "nvfp4": Encoding("nvfp4", (Part(16, 8), Part(16, 1)), _nvfp4, gain=True),
     "nvfp4_ggml": Encoding("nvfp4", (Part(64, 36),), _nvfp4_ggml, gain=True),
-    "bfp8": Encoding("bfp8", (Part(16, 16), Part(16, 1)), functools.partial(_block_float, 8)),
-    "bfp4": Encoding("bfp4", (Part(16, 8), Part(16, 1)), functools.partial(_block_float, 4)),
+    "bfp8": Encoding("bfp8", (Part(16, 16), _EXPONENTS), functools.partial(_block_float, 8)),
+    "bfp4": Encoding("bfp4", (Part(16, 8), _EXPONENTS), functools.partial(_block_float, 4)),
 }

@@ -8,17 +8,17 @@ import numpy as np
 
 from pallas_kernels.formats.encodings import ENCODINGS, FLOATS, encoded_types
 
-# Where a ggml block keeps its float16 scales, and their values for a deviation of 1.
-_GGML_SCALES: dict[str, tuple[int, tuple[float, ...]]] = {
-    "q4_0": (0, (1 / 4.64,)),
-    "q4_1": (0, (1 / 4.61, -7.5 / 4.61)),
-    "q5_0": (0, (1 / 9.25,)),
-    "q5_1": (0, (1 / 9.23, -15.5 / 9.23)),
-    "q8_0": (0, (1 / 73.9,)),
-    "q4_k": (0, (1 / 258, 7.5 / 258)),
-    "q5_k": (0, (1 / 527, 15.5 / 527)),
-    "q6_k": (208, (1 / 1366,)),
-    "iq2_xxs": (0, (1 / 53,)),
+# The values of a ggml block's float16 scales, for a deviation of 1.
+_GGML_SCALES: dict[str, tuple[float, ...]] = {
+    "q4_0": (1 / 4.64,),
+    "q4_1": (1 / 4.61, -7.5 / 4.61),
+    "q5_0": (1 / 9.25,),
+    "q5_1": (1 / 9.23, -15.5 / 9.23),
+    "q8_0": (1 / 73.9,),
+    "q4_k": (1 / 258, 7.5 / 258),
+    "q5_k": (1 / 527, 15.5 / 527),
+    "q6_k": (1 / 1366,),
+    "iq2_xxs": (1 / 53,),
 }
 _E4M3_RMS, _NVFP4_RMS = 0.595, 4.3  # Of the codes and block scales made below.
 
@@ -36,17 +36,18 @@ def random_encoded(key: jax.Array, encoding: str, shape: tuple[int, ...]) -> tup
         else jax.random.uniform(k, t.shape, minval=0.75, maxval=1.25)
         for k, t in zip(keys, types, strict=True)
     )
-    size = ENCODINGS[encoding].parts[0].size
+    part = ENCODINGS[encoding].parts[0]
+    size = part.size
     blocks, place = first.reshape(len(first), -1, size), np.arange(size)
-    if encoding in _GGML_SCALES:
-        start, scales = _GGML_SCALES[encoding]
+    if part.scales:
+        (start, end), scales = part.scales, _GGML_SCALES[encoding]
         fixed = np.zeros(size, np.uint8)
-        fixed[start:][: 2 * len(scales)] = np.multiply(scales, deviation).astype("f2").view("u1")
+        fixed[start:end] = np.multiply(scales, deviation).astype("f2").view("u1")
         # A block's scales share a random sign and random low bits, so that blocks differ.
         noise = jnp.where(
             place % 2, blocks[..., start + 1, None] & 128, blocks[..., start, None] & 31
         )
-        inside = (place >= start) & (place < start + 2 * len(scales))
+        inside = (place >= start) & (place < end)
         return (jnp.where(inside, fixed ^ noise, blocks).reshape(first.shape),)
     if encoding in ("fp8", "fp8_block"):
         return first & 0xBF, rest[0] * (deviation / _E4M3_RMS)

@@ -123,7 +123,14 @@ def test_what_does_not_fit_is_refused_before_anything_changes(llm, old, new, tmp
 
     stored, lacking = tensors(new), shutil.copytree(new.folder, tmp_path / "lacking")
     save_file({n: t for n, t in stored.items() if n != NORM}, lacking / "model.safetensors")
+    value = "model.layers.1.self_attn.v_proj.weight"
+    broken, spoilt = shutil.copytree(new.folder, tmp_path / "broken"), stored[value].copy()
+    spoilt[-1, -1] = np.nan
+    save_file(stored | {value: spoilt}, broken / "model.safetensors")
     refusals = {
+        f"model.safetensors: tensor '{value}' holds a NaN": broken,
+        f"mapping: tensor '{value}' holds a NaN": stored | {value: spoilt},
+        f"'{NORM}' holds a NaN or an infinity": stored | {NORM: np.full(96, 1e300)},
         "its mlp_size is 128, not 160": write(tmp_path / "a", "dense", intermediate_size=128),
         "its norm_eps is 0.1": edited("b", "config.json", lambda c: c | {"rms_norm_eps": 0.1}),
         "vocabulary differs": edited("c", "tokenizer.json", swap_two),
@@ -157,14 +164,19 @@ def test_a_stream_in_flight_ends_on_the_old_weights(llm, new):
 
 
 def at_a_middle_matrix(monkeypatch, action):
-    read = Update.matrix
+    """While the new weights are written. They have been read once before, to check them."""
+    read, write = Update.matrix, Update.write
 
     def matrix(self, name, *part):
         if name == QUERY:
             action()
         return read(self, name, *part)
 
-    monkeypatch.setattr(Update, "matrix", matrix)
+    def writing(self, runner):
+        monkeypatch.setattr(Update, "matrix", matrix)
+        write(self, runner)
+
+    monkeypatch.setattr(Update, "write", writing)
 
 
 def test_an_interrupt_midway_lets_it_finish(llm, new, monkeypatch):

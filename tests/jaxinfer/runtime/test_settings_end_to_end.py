@@ -56,7 +56,8 @@ def test_a_reply_runs_to_the_end_of_the_context(llm):
     assert (len(out.token_ids), out.finish_reason) == (12, "length")
 
 
-def test_an_input_that_makes_nan_fails_alone_and_leaves_its_pages_clean(llm, tmp_path):
+def test_an_input_that_makes_nan_fails_alone_and_leaves_its_pages_clean(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxinfer.runtime.tensors.check_finite", lambda *_: None)
     folder = write_tiny(tmp_path, "qwen3", tokenizer=331 - 64, head_dim=64)
     tensors = {name: t.copy() for name, t in load_file(folder / "model.safetensors").items()}
     tensors["model.embed_tokens.weight"][250] = float("inf")
