@@ -2,7 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from jaxinfer.errors import CheckpointError, EngineError, JaxinferError, OptionError, RequestError
+from jaxinfer.errors import (
+    CheckpointError,
+    EngineError,
+    InternalError,
+    JaxinferError,
+    OptionError,
+    RequestError,
+)
 from jaxinfer.outputs import Completion, Delta, Logprob, Score, ToolCall, Usage
 from jaxinfer.params import SamplingParams
 
@@ -16,6 +23,7 @@ __all__ = [
     "Completion",
     "Delta",
     "EngineError",
+    "InternalError",
     "JaxinferError",
     "Logprob",
     "OptionError",

@@ -17,8 +17,8 @@ class RequestError(JaxinferError, ValueError):
     """One request is invalid. Others are unaffected."""
 
 
-class RequestFault(RequestError):
-    """One request failed for a reason that says nothing of it, so another try may succeed."""
+class InternalError(JaxinferError):
+    """One request failed through a fault of the model or the server. Others go on."""
 
 
 class EngineError(JaxinferError):

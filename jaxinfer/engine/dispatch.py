@@ -47,8 +47,8 @@ class Dispatcher:
         self._lock = threading.Lock()
 
     @property
-    def failed(self) -> bool:
-        return any(engine.failed for engine in self._engines)
+    def healthy(self) -> bool:
+        return all(engine.healthy for engine in self._engines)
 
     def submit(self, job: Job, sink: Sink) -> Handle:
         keys = shared_keys(tuple(job.prompt), job.salt) if self._prefix_cache else []

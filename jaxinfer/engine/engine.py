@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -33,7 +33,7 @@ class Engine:
     `prefix_cache_bytes` bounds the pages that are kept for no running job; without it they stay
     until the pool needs them. They always do with recurrent state, where the runner's snapshots
     are the bound. `swap_bytes` bounds the host memory for preempted jobs, beyond which they are
-    recomputed.
+    recomputed. `start_ids` are what the tokenizer puts before every text.
     """
 
     def __init__(
@@ -43,12 +43,14 @@ class Engine:
         prefix_cache: bool = True,
         prefix_cache_bytes: int | None = None,
         swap_bytes: int = DEFAULT_SWAP_BYTES,
+        start_ids: Sequence[int] = (),
     ) -> None:
         self._scheduler = Scheduler(
             runner,
             prefix_cache=prefix_cache,
             prefix_cache_bytes=prefix_cache_bytes,
             swap_bytes=swap_bytes,
+            start_ids=start_ids,
         )
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         # No job enters the inbox once `_refusal` is set, so the thread's last look finds them all.
@@ -65,6 +67,11 @@ class Engine:
     def failed(self) -> bool:
         """Whether the runner has raised. A failed engine takes no more jobs."""
         return self._failed
+
+    @property
+    def healthy(self) -> bool:
+        """False once it has failed, and while its weights give no finite logits."""
+        return not (self._failed or self._scheduler.probe.broken)
 
     def submit(self, job: Job, sink: Sink) -> Handle:
         """Queues a job, whose sink will get exactly one terminal event.

@@ -13,7 +13,7 @@ from jaxinfer.engine.guide import Free, Guide, Masks
 from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.stream import Stream
-from jaxinfer.errors import RequestError, RequestFault
+from jaxinfer.errors import InternalError, JaxinferError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Guiding:
         """Whether its masks were made without drafts, so that a round can accept none."""
         return self.is_masked(stream) and not self._streams[stream].drafts
 
-    def poll(self) -> list[tuple[Stream, RequestError]]:
+    def poll(self) -> list[tuple[Stream, JaxinferError]]:
         """Asks what is due, and hands answers to the device. Returns the guides' failures."""
         asked, failures = [], []
         for stream, guided in self._streams.items():
@@ -72,7 +72,7 @@ class Guiding:
                 question, guided.question = guided.question, None
                 try:
                     guided.answer = question.result()
-                except RequestError as error:
+                except (RequestError, InternalError) as error:
                     failures.append((stream, error))
                 else:
                     self._runner.guide(self._memory.slots[stream], guided.answer, guided.drafts)
@@ -109,6 +109,6 @@ def _ask(stream: Stream, guided: _Guided, reply: list[int]) -> Masks | Free:
         raise
     except Exception as error:
         logger.error("A request's guide raised %s", type(error).__name__)
-        raise RequestFault(
+        raise InternalError(
             f"its constraint could not be applied: {type(error).__name__}"
         ) from error

@@ -10,6 +10,7 @@ every waiting one. The oldest can take the whole pool, in which it fits, so it a
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -19,9 +20,10 @@ import numpy as np
 from jaxinfer.engine.decoding import Decode, Decoding, Rounds
 from jaxinfer.engine.jobs import FinishReason, Job, Sink
 from jaxinfer.engine.memory import Memory
+from jaxinfer.engine.probe import Probe
 from jaxinfer.engine.runner import PAGE_SIZE, Pending, PrefillRow, Runner, Token
 from jaxinfer.engine.stream import Phase, ReplayError, Stream
-from jaxinfer.errors import EngineError, JaxinferError, RequestError
+from jaxinfer.errors import EngineError, InternalError, JaxinferError
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class Scheduler:
         prefix_cache: bool = True,
         prefix_cache_bytes: int | None = None,
         swap_bytes: int = DEFAULT_SWAP_BYTES,
+        start_ids: Sequence[int] = (),
     ) -> None:
         self._runner = runner
         self._limits = runner.limits
@@ -77,6 +80,7 @@ class Scheduler:
         self._decoding = Decoding(runner, self._memory)
         self._guiding = self._decoding.guiding
         self._counters = _Counters()
+        self.probe = Probe(runner.limits, start_ids)
         self._running: list[Stream] = []  # Oldest first.
         self._waiting: deque[Stream] = deque()  # Oldest first, so the preempted lead.
         self._unread: deque[Decode | Rounds | _Prefill] = deque()
@@ -104,6 +108,7 @@ class Scheduler:
         """While drained. With a reason, every job fails until the next call."""
         self._pool.clear_cache()
         self._unusable = unusable
+        self.probe.broken = False
 
     def prepare(self, job: Job, sink: Sink) -> Stream:
         """Raises RequestError for a job that the device cannot run."""
@@ -368,7 +373,10 @@ class Scheduler:
         if all(token.finite for token in tokens):
             return False
         message = "the model's logits for this input are not finite; its weights may be damaged"
-        self._end(stream, error=RequestError(message))
+        logger.error("A request failed: %s", message)
+        for job in self.probe.begin():  # First, so that a probe's own failure begins no other.
+            self.add(self.prepare(job, self.probe.record))
+        self._end(stream, error=InternalError(message))
         return True
 
     def _deliver(self, stream: Stream, tokens: list[Token]) -> None:

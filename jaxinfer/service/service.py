@@ -91,7 +91,7 @@ class Service:
         self.defaults = defaults or SamplingParams()
         self._builder = RequestBuilder(runner.limits, tokenizer, eos_token_ids, self.defaults)
         self._handoff: Handoff | None = None
-        self._engine = _start_engine(runners_of(runner), self.options)
+        self._engine = _start_engine(runners_of(runner), self.options, tokenizer)
         self._lifetime = lifetime.Lifetime(
             name, partial(_shut_down, self._engine, runner, self._workers, self._closed)
         )
@@ -324,7 +324,7 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return not (self.closed or self._engine.failed or self._traffic.failure)
+        return self._engine.healthy and not (self.closed or self._traffic.failure)
 
     @property
     def busy(self) -> bool:
@@ -391,9 +391,15 @@ def _over(defaults: SamplingParams, planned: planning.ModelPlan) -> SamplingPara
         raise OptionError(f"defaults: {error}") from None
 
 
-def _start_engine(runners: Sequence[Runner], options: Options) -> AnyEngine:
+def _start_engine(
+    runners: Sequence[Runner], options: Options, tokenizer: Tokenizer | None
+) -> AnyEngine:
     cached, size = options.prefix_cache, options.prefix_cache_bytes
-    engines = [Engine(runner, prefix_cache=cached, prefix_cache_bytes=size) for runner in runners]
+    start = tokenizer.encode("") if tokenizer else ()
+    engines = [
+        Engine(runner, prefix_cache=cached, prefix_cache_bytes=size, start_ids=start)
+        for runner in runners
+    ]
     return engines[0] if len(engines) == 1 else Dispatcher(engines, runners[0].limits, cached)
 
 

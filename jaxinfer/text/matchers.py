@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.checks import one_line
-from jaxinfer.errors import RequestError, RequestFault
+from jaxinfer.errors import InternalError, RequestError
 from jaxinfer.text import grammar_trial
 from jaxinfer.text.grammars import Grammar
 from jaxinfer.text.tokenizer import Tokenizer
@@ -83,8 +83,6 @@ class Matchers:
         try:
             with self._trials:
                 outcome = self._compile(grammar)
-        except RequestFault:
-            raise
         except RequestError as error:
             outcome = str(error)
         with self._lock:
@@ -154,15 +152,15 @@ def _after_trial(grammar: Grammar) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         problem = f"its trial could not run ({type(error).__name__})"
-        raise RequestFault(str(_refusal(grammar, problem))) from None
+        raise InternalError(str(_refusal(grammar, problem))) from None
     if -done.returncode in (signal.SIGINT, signal.SIGTERM):  # Sent to the whole process group.
-        raise RequestFault(str(_refusal(grammar, "its trial was interrupted")))
+        raise InternalError(str(_refusal(grammar, "its trial was interrupted")))
     if done.returncode < 0:
         seconds = grammar_trial.CPU_SECONDS
         raise _refusal(grammar, f"it is too deep or too large to compile in {seconds} seconds")
     if not done.stdout:
         problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RequestFault(str(_refusal(grammar, problem)))
+        raise InternalError(str(_refusal(grammar, problem)))
     result = json.loads(done.stdout)
     if "error" in result:
         raise _refusal(grammar, result["error"])

@@ -12,8 +12,8 @@ goes into every cell. As on a device, nothing checks it, so a wrong one only cha
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,7 @@ class FakeRunner:
     row take; as on a device, only `result` waits for them.
     Under a guide's mask, a token that is not allowed gives way to a hash among those that are.
     Each draft is accepted with the chance `acceptance`, and `spent` adds up the `costs` of calls.
+    Logits are not finite for a sequence that holds a token of `poison`.
     `calls` lists (method, argument); for "result" the argument is the launch's index in `calls`.
     `on_call` sees each entry first, and may raise to play a failing device.
     """
@@ -106,6 +107,7 @@ class FakeRunner:
         drafting: DraftLimits | None = None,
         costs: Costs | None = None,
         acceptance: float = 0.7,
+        poison: Collection[int] = (),
     ) -> None:
         pages = slots * -(-context // PAGE_SIZE) if pages is None else pages
         _require(pages * PAGE_SIZE >= context, "one sequence of `context` tokens must fit")
@@ -117,6 +119,7 @@ class FakeRunner:
         self.row_delay = row_delay
         self.costs = costs
         self.acceptance = acceptance
+        self.poison = poison
         self.spent = 0.0
         self.calls: list[tuple[str, Any]] = []
         self.on_call: Callable[[str, Any], None] | None = None
@@ -129,6 +132,7 @@ class FakeRunner:
         self._snapshots: dict[int, int] = {}
         self._streams: dict[int, _Stream] = {}
         self._latest_rows: list[list[int]] = []
+        self._finite_rows: list[bool] = []
         self._busy_until = 0.0
 
     def record(self, method: str, argument: Any) -> None:
@@ -155,7 +159,7 @@ class FakeRunner:
         _require(1 <= len(rows) <= self.limits.prefill_rows, f"a prefill of {len(rows)} rows")
         if self.limits.state_bytes:
             self._check_recurrent(rows)
-        self._latest_rows = []
+        self._latest_rows, self._finite_rows = [], []
         for row in rows:
             _require(row.start % PAGE_SIZE == 0, "a row must start a page")
             _require(1 <= len(row.tokens) <= PAGE_SIZE, f"a row of {len(row.tokens)} tokens")
@@ -163,6 +167,7 @@ class FakeRunner:
             page = self._page(row.slot, row.start)
             self._cells[page], self._tokens[page] = 0, -1
             self._latest_rows.append(self._write(row.slot, row.start, row.tokens, "prefill"))
+            self._finite_rows.append(self._is_finite(row.slot, row.start + len(row.tokens)))
             if row.snapshot is not None:
                 _require(0 <= row.snapshot < self.limits.snapshots, f"snapshot {row.snapshot}")
                 _require(len(row.tokens) == PAGE_SIZE, "a snapshot amid a page")
@@ -178,7 +183,8 @@ class FakeRunner:
         self.record("score", row)
         cells = self._row(row)
         _require(1 <= len(targets) <= len(cells), f"{len(targets)} targets, {len(cells)} tokens")
-        return self._launch([self._token(c, t, top) for c, t in zip(cells, targets, strict=False)])
+        tokens = (self._token(c, t, top) for c, t in zip(cells, targets, strict=False))
+        return self._launch([replace(token, finite=self._finite_rows[row]) for token in tokens])
 
     def logits(self, row: int) -> _Pending:
         self.record("logits", row)
@@ -343,7 +349,14 @@ class FakeRunner:
             token = token if token in allowed else allowed[_hash(cell, noise) % len(allowed)]
             stream.masks = stream.masks if token == draft else []
         stream.token = token
+        if not self._is_finite(slot, stream.position):
+            return Token(token, finite=False)
         return self._token(cell, token, sampling.logprobs)
+
+    def _is_finite(self, slot: int, length: int) -> bool:
+        if not self.poison:
+            return True
+        return not np.isin(self._tokens[self._table(slot)].ravel()[:length], self.poison).any()
 
     def _token(self, cell: int, token: int, top: int | None) -> Token:
         if top is None:

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from jaxinfer.engine.runner import DraftLimits
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import InternalError, RequestError
 from tests.jaxinfer.engine.harness import Harness, job, solo
 from tests.support.fake_runner import FakeRunner
 from tests.support.guides import Phases
@@ -62,5 +62,6 @@ def test_a_guide_that_fails_ends_its_own_job_alone(error, caplog):
     h = Harness()
     failing, other = h.submit(job(10, 50, guide=Failing)), h.submit(job(10, 50, seed=1))
     h.finish()
-    assert isinstance(failing.end.error, RequestError) and len(failing.ids) == 26
+    whose = RequestError if isinstance(error, RequestError) else InternalError
+    assert isinstance(failing.end.error, whose) and len(failing.ids) == 26
     assert len(other.ids) == 50 and "secret" not in str(failing.end.error) + caplog.text

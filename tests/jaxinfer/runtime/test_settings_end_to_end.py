@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import InternalError
 from tests.support.checkpoints import EOS_ID, write_tiny
 
 PROMPT = [5, 80, 200, 31]
@@ -65,6 +65,6 @@ def test_an_input_that_makes_nan_fails_alone_and_leaves_its_pages_clean(llm, tmp
     good, settings = list(range(5, 70)), {"temperature": 0, "max_tokens": 6, "logprobs": 0}
     with LLM(str(folder), max_batch=1) as damaged:
         for bad in ({"max_tokens": 3}, {"max_tokens": 0, "prompt_logprobs": 1}):
-            with pytest.raises(RequestError, match="logits for this input are not finite"):
+            with pytest.raises(InternalError, match="logits for this input are not finite"):
                 run(damaged, [7, 7, 7, 250] * 100, **bad)
         assert run(damaged, good, **settings).logprobs == run(llm, good, **settings).logprobs

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxinfer import RequestError, SamplingParams
+from jaxinfer import InternalError, RequestError, SamplingParams
 from jaxinfer.text import matchers
 from tests.support.chat import serve
 
@@ -74,12 +74,14 @@ def test_callers_own_threads_share_trials_and_their_limit(trials, different, mos
     assert at_once <= most and len(trials.started) == different
 
 
-@pytest.mark.parametrize(("problem", "runs"), [("it is wrong", 1), (OSError(), 2)])
-def test_a_refusal_is_remembered_unless_its_trial_could_not_run(trials, problem, runs):
+@pytest.mark.parametrize(
+    ("problem", "error", "runs"), [("it is wrong", RequestError, 1), (OSError(), InternalError, 2)]
+)
+def test_a_refusal_is_remembered_unless_its_trial_could_not_run(trials, problem, error, runs):
     trials.problem = problem
     trials.release.set()
     with serve("Qwen3") as model:
         for _ in range(2):
-            with pytest.raises(RequestError, match="regex cannot be enforced: it"):
+            with pytest.raises(error, match="regex cannot be enforced: it"):
                 prepare(model, "a")
     assert len(trials.started) == runs
