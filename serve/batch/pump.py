@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
 
-from jaxinfer.errors import EngineError, RequestError, RequestFault
+from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.service.workers import MAX_HELD_CALLS
 from serve.batch import records
 from serve.batch.entries import Entry
@@ -92,7 +92,7 @@ class Pump:
         try:
             record = await self._answer(entry)
         except Exception as error:
-            if isinstance(error, EngineError) and not self._service.healthy:
+            if isinstance(error, JaxinferError) and not self._service.healthy:
                 raise JobError(f"{error}; {RESUME}") from None
             logger.error("line %d has no result yet: %s", entry.line, as_api_error(error))
             return
@@ -109,8 +109,6 @@ class Pump:
             answer, requests = await self._service.off_loop(self._translator.prepare, entry)
             async with aclosing(self._service.astream(*requests)) as stream:
                 deltas = [delta async for delta in stream]
-        except RequestFault:
-            raise
         except (ApiError, RequestError) as error:
             return records.refused(self._tag, entry, as_api_error(error))
         return records.answered(self._tag, entry, answer.whole(deltas))

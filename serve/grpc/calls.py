@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc.aio import ServicerContext
 
-from jaxinfer.errors import EngineError, QueueFullError, RequestError
+from jaxinfer.errors import EngineError, InternalError, QueueFullError, RequestError
 from jaxinfer.service import Service
 from serve import faults
 
@@ -28,6 +28,7 @@ _CODES = {
     RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     EngineError: grpc.StatusCode.UNAVAILABLE,
+    InternalError: grpc.StatusCode.INTERNAL,
 }
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxinfer.errors import EngineError, QueueFullError, RequestError
+from jaxinfer.errors import EngineError, InternalError, QueueFullError, RequestError
 from serve import faults
 
 RETRY_AFTER_SECONDS = 1
@@ -68,4 +68,6 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(429, str(error), code="rate_limit_exceeded")
     if isinstance(error, EngineError):
         return ApiError(503, str(error))
+    if isinstance(error, InternalError):
+        return ApiError(500, str(error))
     return ApiError(500, faults.report(error))

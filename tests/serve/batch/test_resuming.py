@@ -246,6 +246,13 @@ def test_a_fault_that_may_pass_leaves_one_request_for_later(batch, files, monkey
     assert [error for _, error, _ in results(files.output)] == [None] * 3
 
 
+def test_logits_that_are_not_finite_leave_their_request_for_later(batch, files):
+    run = batch("--max-tokens=1", lines=[{"prompt": [5]}, {"prompt": [7]}], poison=[7])
+    assert run.status == 1 and "line 2 has no result yet: the model's logits" in run.log
+    assert batch("--max-tokens=1").status == 0
+    assert [error for _, error, _ in results(files.output)] == [None] * 2
+
+
 def test_a_last_line_is_dropped_only_if_it_is_a_torn_record(batch, files, half_done, refused):
     half_done()
     data, kept = files.output.read_bytes(), read_records(files.output)
