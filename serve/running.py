@@ -14,6 +14,7 @@ from jaxinfer.errors import OptionError
 from jaxinfer.service import Service
 from serve.access import Access
 from serve.addresses import check_address, is_loopback
+from serve.origins import ANY
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +45,10 @@ class Listening:
         self.access.check()
         for port in ports:
             check_address(self.host, port)
-        if self.access.api_key is None and not is_loopback(self.host):
+        if not self.access.api_keys and not is_loopback(self.host):
             logger.warning("Anyone who can reach %s may use the model; set --api-key", self.host)
+        if not self.access.api_keys and ANY in self.access.origins.allowed_origins:
+            logger.warning("Any web page may use the model; list origins, or set --api-key")
 
 
 async def serve_until_stopped(

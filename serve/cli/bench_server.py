@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import OptionError
-from serve.access import KEY_VARIABLE, Access
+from serve.access import KEY_VARIABLE, client_key
 from serve.cli.options import flag, gather_flags
 from serve.cli.tables import pairs, table
 from serve.load import prompts
@@ -69,9 +68,7 @@ class Load:
                 raise OptionError(f"--{name.replace('_', '-')} must be above 0, not {value}")
 
     def server(self, address: str, model: str | None, sampling: Mapping[str, Any]) -> Server:
-        key = (os.environ.get(KEY_VARIABLE) or None) if self.api_key is None else self.api_key
-        Access(key).check()
-        return Server(address, model, self.chat, sampling, key, self.ca_cert)
+        return Server(address, model, self.chat, sampling, client_key(self.api_key), self.ca_cert)
 
 
 def measure_server(

@@ -1,14 +1,13 @@
 """`jaxinfer serve`."""
 
 import asyncio
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jaxinfer.params import SamplingParams
-from serve.access import KEY_VARIABLE, Access
+from serve.access import KEY_VARIABLE, Access, keys_from_environment
 from serve.cli.hosts import follow, host_flags, joined, open_ready
 from serve.cli.options import (
     Model,
@@ -18,6 +17,7 @@ from serve.cli.options import (
     gather_flags,
     model_options,
 )
+from serve.origins import Origins
 from serve.running import Listening, close_or_exit, serve_until_stopped
 
 _default_flags = gather_flags(
@@ -48,7 +48,28 @@ def serve(
     no_grpc: Annotated[bool, typer.Option("--no-grpc", help="Serve only HTTP.")] = False,
     no_http: Annotated[bool, typer.Option("--no-http", help="Serve only gRPC.")] = False,
     api_key: Annotated[
-        str | None, typer.Option(help=f"Demand this key of clients. Default: ${KEY_VARIABLE}.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Demand a key of clients. Repeat it for several, each with its own prefix cache. "
+            f"Default: ${KEY_VARIABLE}, in which spaces separate keys.",
+        ),
+    ] = None,
+    allowed_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN",
+            help="Let web pages from this origin, such as http://localhost:3000, call the server. "
+            "Repeatable; * allows all.",
+        ),
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Accept this name in the Host header, beside localhost and IP addresses. "
+            "Repeatable; * allows all.",
+        ),
     ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(help="A PEM certificate chain. Both ports then speak only TLS.")
@@ -72,12 +93,13 @@ def serve(
         if group is not None and not group.leads:
             follow(group, model, options, random_weights)
         # Not typer's `envvar`, to which an empty value, as from a missing secret, means no key.
-        key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
+        keys = tuple(api_key or keys_from_environment())
+        origins = Origins.parse(allowed_origin or (), allowed_host or (), host)
         where = Listening(
             host=host,
             grpc_port=None if no_grpc else grpc_port,
             http_port=None if no_http else http_port,
-            access=Access(key, tls_cert, tls_key),
+            access=Access(keys, tls_cert, tls_key, origins),
             names=served_model_name or (),
             drain_seconds=drain_seconds,
         )

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from jaxinfer.errors import OptionError
-from serve.access import KEY_VARIABLE, Access
+from serve.access import client_key
 
 StrPath = str | os.PathLike[str]
 
@@ -34,8 +34,5 @@ def open_channel(flavour: ModuleType, address: str, ca_cert: StrPath | None) -> 
 
 
 def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
-    if not key:
-        return ()
-    Access(key).check()
-    return (("authorization", f"Bearer {key}"),)
+    key = client_key(api_key)
+    return (("authorization", f"Bearer {key}"),) if key else ()

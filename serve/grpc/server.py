@@ -6,16 +6,14 @@ import importlib.util
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from jaxinfer.errors import OptionError
 from jaxinfer.service import Service
 from serve.access import Access
 from serve.addresses import check_address, join
-from serve.grpc.calls import Door
-from serve.grpc.keys import KeyCheck
-from serve.grpc.servicer import SERVICE_NAME, inference_handler
+from serve.grpc.calls import Door, service_handler
+from serve.grpc.servicer import SERVICE_NAME, inference_methods
+from serve.grpc.standard import HEALTH_NAME, REFLECTION_NAME, Health, reflection_methods
 
 MAX_REQUEST_BYTES = 16 * 2**20
 STOP_GRACE_SECONDS = 5.0
@@ -52,19 +50,19 @@ async def serving(
     finish. The service stays open.
     """
     check_address(host, port)
-    access, door = access or Access(), Door(service, names[0] if names else service.name, draining)
-    interceptors = [] if access.api_key is None else [KeyCheck(access)]
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=interceptors)
-    status = await _add_services(server, door)
+    access = access or Access()
+    door = Door(service, names[0] if names else service.name, draining, access)
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    health = _add_services(server, door)
     address = _listen(server, host, port, access)
     earlier = asyncio.all_tasks()
     await server.start()
-    watcher = asyncio.create_task(_report_failure(door, status))
+    watcher = asyncio.create_task(_report_failure(door, health))
     try:
         yield address
     finally:
         watcher.cancel()
-        await status.enter_graceful_shutdown()
+        health.stopped.set()
         await server.stop(grace)
         # `stop` returns before the calls that it cancelled have unwound. If the loop closed now, it
         # would cancel gRPC's own tasks for them, and gRPC would log a traceback for each.
@@ -72,20 +70,17 @@ async def serving(
             await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
 
 
-async def _add_services(server: grpc.aio.Server, door: Door) -> health.aio.HealthServicer:
-    handlers = {SERVICE_NAME: inference_handler(door)}
+def _add_services(server: grpc.aio.Server, door: Door) -> Health:
+    services = {SERVICE_NAME: inference_methods(door)}
     if importlib.util.find_spec("smg_grpc_proto"):
         from serve.grpc import vllm_servicer
 
-        handlers[vllm_servicer.SERVICE_NAME] = vllm_servicer.vllm_handler(door)
-    server.add_generic_rpc_handlers(list(handlers.values()))
-    status = health.aio.HealthServicer()
-    for name in handlers:
-        await status.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = (*handlers, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
-    return status
+        services[vllm_servicer.SERVICE_NAME] = vllm_servicer.vllm_methods(door)
+    health = Health(services)
+    services[HEALTH_NAME] = {"Check": health.check, "Watch": health.watch}
+    services[REFLECTION_NAME] = reflection_methods([*services, REFLECTION_NAME])
+    server.add_generic_rpc_handlers([service_handler(door, *each) for each in services.items()])
+    return health
 
 
 def _listen(server: grpc.aio.Server, host: str, port: int, access: Access) -> str:
@@ -99,7 +94,7 @@ def _listen(server: grpc.aio.Server, host: str, port: int, access: Access) -> st
         raise OptionError(f"cannot listen on {address}") from None
 
 
-async def _report_failure(door: Door, status: health.aio.HealthServicer) -> None:
+async def _report_failure(door: Door, health: Health) -> None:
     while door.ready:
         await asyncio.sleep(_HEALTH_POLL_SECONDS)
-    await status.enter_graceful_shutdown()
+    health.stopped.set()

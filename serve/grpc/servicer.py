@@ -5,40 +5,36 @@ import contextlib
 from functools import partial
 from typing import Any
 
-import grpc
-
 from jaxinfer.errors import RequestError
-from jaxinfer.service import Request, Service
+from jaxinfer.service import Caller, Request, Service
 from serve.grpc import conversations, convert
 from serve.grpc import inference_pb2 as pb
-from serve.grpc.calls import Door, Send, parse, refuse_unknown_fields, streaming, unary
+from serve.grpc.calls import Call, Door, Method, parse, refuse_unknown_fields
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-def inference_handler(door: Door) -> grpc.GenericRpcHandler:
-    service = door.service
-    methods = {
-        "Generate": streaming(partial(_generate, door)),
-        "Tokenize": unary(partial(service.off_loop, _tokenize, service)),
-        "Detokenize": unary(partial(service.off_loop, _detokenize, service)),
-        "GetModelInfo": unary(partial(service.off_loop, _model_info, door)),
+def inference_methods(door: Door) -> dict[str, Method]:
+    return {
+        "Generate": partial(_generate, door),
+        "Tokenize": lambda call: call.off_loop(partial(_tokenize, door.service)),
+        "Detokenize": lambda call: call.off_loop(partial(_detokenize, door.service)),
+        "GetModelInfo": lambda call: call.off_loop(partial(_model_info, door)),
     }
-    return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
 
-async def _generate(door: Door, data: bytes, send: Send) -> None:
+async def _generate(door: Door, call: Call) -> None:
     door.refuse_if_draining()
-    request = await door.service.off_loop(_prepare, door.service, data)
+    request = await call.off_loop(partial(_prepare, door.service, call.caller))
     async with contextlib.aclosing(door.service.astream(request)) as deltas:
         async for delta in deltas:
             if delta.prompt_logprobs:
-                await send(await asyncio.to_thread(convert.delta_to_proto, delta))
+                await call.send(await asyncio.to_thread(convert.delta_to_proto, delta))
             else:
-                await send(convert.delta_to_proto(delta))
+                await call.send(convert.delta_to_proto(delta))
 
 
-def _prepare(service: Service, data: bytes) -> Request:
+def _prepare(service: Service, caller: Caller, data: bytes) -> Request:
     request = parse(pb.GenerateRequest, data)
     _refuse_unknown_parts(request)
     return service.prepare(
@@ -49,6 +45,7 @@ def _prepare(service: Service, data: bytes) -> Request:
         request_id=request.request_id or None,
         tools=conversations.tools_from_proto(request),
         continue_final_message=request.continue_final_message,
+        caller=caller,
     )
 
 

@@ -10,7 +10,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Delta, Logprob
 from jaxinfer.params import SamplingParams
-from jaxinfer.service import Request, Service
+from jaxinfer.service import Caller, Request, Service
 from serve.grpc.calls import parse, refuse_unknown_fields
 
 # Any other field that is set is refused, so one that a newer protocol adds is too.
@@ -36,7 +36,7 @@ _SAME_NAMES = {
 _WITHOUT_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
 
 
-def prepare(service: Service, data: bytes) -> tuple[Request, bool]:
+def prepare(service: Service, caller: Caller, data: bytes) -> tuple[Request, bool]:
     """The request, and whether it is to be streamed."""
     message = parse(pb.GenerateRequest, data)
     refuse_unknown_fields(message.sampling_params, message.tokenized)
@@ -50,6 +50,7 @@ def prepare(service: Service, data: bytes) -> tuple[Request, bool]:
         token_ids=list(message.tokenized.input_ids) if message.HasField("tokenized") else None,
         params=_params(message.sampling_params),
         request_id=message.request_id or None,
+        caller=caller,
     )
     return request, message.stream
 

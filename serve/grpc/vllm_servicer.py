@@ -19,7 +19,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.outputs import Delta
 from jaxinfer.service import Request, Service
-from serve.grpc.calls import Door, Send, parse, refusing, streaming, unary
+from serve.grpc.calls import Call, Door, Method, Refusal, parse
 from serve.grpc.vllm_convert import Choice, prepare
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -30,79 +30,89 @@ _CHUNK_BYTES = 2**20
 _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def vllm_handler(door: Door) -> grpc.GenericRpcHandler:
+def vllm_methods(door: Door) -> dict[str, Method]:
     engine = _VllmEngine(door)
-    methods = {
-        name: refusing(grpc.StatusCode.UNIMPLEMENTED, f"{name} is not supported")
-        for name in _SERVICE.methods_by_name
+    methods: dict[str, Method] = {
+        name: partial(_unsupported, name) for name in _SERVICE.methods_by_name
     }
-    methods |= {
-        "Generate": streaming(engine.generate),
-        "Abort": unary(engine.abort),
-        "HealthCheck": unary(engine.health),
-        "GetModelInfo": unary(engine.model_info),
-        "GetServerInfo": unary(engine.server_info),
-        "GetLoads": unary(engine.loads),
-        "GetTokenizer": streaming(engine.tokenizer),
+    return methods | {
+        "Generate": engine.generate,
+        "Abort": engine.abort,
+        "HealthCheck": engine.health,
+        "GetModelInfo": engine.model_info,
+        "GetServerInfo": engine.server_info,
+        "GetLoads": engine.loads,
+        "GetTokenizer": engine.tokenizer,
     }
-    return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+
+async def _unsupported(name: str, _: Call) -> None:
+    raise Refusal(grpc.StatusCode.UNIMPLEMENTED, f"{name} is not supported")
 
 
 class _VllmEngine:
+    """An Abort reaches only the calls that were made with the same API key."""
+
     def __init__(self, door: Door) -> None:
         self._door = door
         self._service = door.service
         self._began = time.monotonic()
-        self._calls: dict[asyncio.Timeout, str] = {}  # Each one's request id, which may repeat.
-        # A call's id is unknown until it is prepared, so each such call notes every Abort's ids.
-        self._preparing: dict[object, list[set[str]]] = {}
+        # Each running call's API key and request id, which may repeat.
+        self._running: dict[asyncio.Timeout, tuple[str | None, str]] = {}
+        # A call's id is unknown until it is prepared, so each such call notes its key's Aborts.
+        self._preparing: dict[Call, list[set[str]]] = {}
         self._archive: bytes | None = None
 
-    async def generate(self, data: bytes, send: Send) -> None:
+    async def generate(self, call: Call) -> None:
         self._door.refuse_if_draining()
-        request, stream, aborted = await self._prepare(data)
+        request, stream, aborted = await self._prepare(call)
         choices = [Choice(request, index, stream) for index in range(len(request.jobs))]
-        with contextlib.closing(_Relay(choices, send)) as relay:
+        with contextlib.closing(_Relay(choices, call)) as relay:
             if not aborted:
-                async with self._abortable(request.id):
+                async with self._abortable(call.caller.key, request.id):
                     await relay.run(self._service, request)
             await relay.end()
 
-    async def _prepare(self, data: bytes) -> tuple[Request, bool, bool]:
+    async def _prepare(self, call: Call) -> tuple[Request, bool, bool]:
         """The request, whether it is to be streamed, and whether it was aborted meanwhile."""
-        aborts = self._preparing.setdefault(call := object(), [])
+        data, caller = await call.request(), call.caller
+        aborts = self._preparing.setdefault(call, [])
         try:
-            request, stream = await self._service.off_loop(prepare, self._service, data)
+            request, stream = await self._service.off_loop(
+                prepare, self._service, caller, data, caller=caller
+            )
         finally:
             del self._preparing[call]
         return request, stream, any(request.id in ids for ids in aborts)
 
     @contextlib.asynccontextmanager
-    async def _abortable(self, request_id: str) -> AsyncIterator[None]:
+    async def _abortable(self, key: str | None, request_id: str) -> AsyncIterator[None]:
         """`abort` cuts the block short, by making its timeout expire."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as call:
-                self._calls[call] = request_id
+            async with asyncio.timeout(None) as timeout:
+                self._running[timeout] = key, request_id
                 try:
                     yield
                 finally:
-                    self._calls.pop(call, None)
+                    self._running.pop(timeout, None)
 
-    async def abort(self, data: bytes) -> Any:
-        ids = await self._service.off_loop(_request_ids, data)
-        for aborts in self._preparing.values():
-            aborts.append(ids)
-        for call in [call for call, request_id in self._calls.items() if request_id in ids]:
-            del self._calls[call]
-            call.reschedule(asyncio.get_running_loop().time())
+    async def abort(self, call: Call) -> Any:
+        ids = await call.off_loop(_request_ids)
+        for other, aborts in self._preparing.items():
+            if other.caller.key == call.caller.key:
+                aborts.append(ids)
+        for timeout, (key, request_id) in list(self._running.items()):
+            if key == call.caller.key and request_id in ids:
+                del self._running[timeout]
+                timeout.reschedule(asyncio.get_running_loop().time())
         return pb.AbortResponse()
 
-    async def health(self, _: bytes) -> Any:
+    async def health(self, _: Call) -> Any:
         trouble = "the server is stopping" if self._door.draining() else "the engine has failed"
         ready = self._door.ready
         return pb.HealthCheckResponse(healthy=ready, message="" if ready else trouble)
 
-    async def model_info(self, _: bytes) -> Any:
+    async def model_info(self, _: Call) -> Any:
         info = self._service.info()
         defaults = {name: getattr(self._service.defaults, name) for name in _ROUTER_DEFAULTS}
         defaults = {name: value for name, value in defaults.items() if value is not None}
@@ -118,7 +128,7 @@ class _VllmEngine:
             default_sampling_params_json=json.dumps(defaults) if defaults else "",
         )
 
-    async def server_info(self, _: bytes) -> Any:
+    async def server_info(self, _: Call) -> Any:
         stats = self._service.stats()
         return pb.GetServerInfoResponse(
             active_requests=stats["running"] + stats["waiting"],
@@ -130,7 +140,7 @@ class _VllmEngine:
             constrained_decoding_start="first_token",
         )
 
-    async def loads(self, _: bytes) -> Any:
+    async def loads(self, _: Call) -> Any:
         stats = self._service.stats()
         load = pb.SchedulerLoad(
             num_running_reqs=stats["running"],
@@ -145,22 +155,22 @@ class _VllmEngine:
         now = datetime.now(UTC).isoformat()
         return pb.GetLoadsResponse(timestamp=now, dp_rank_count=1, loads=[load])
 
-    async def tokenizer(self, _: bytes, send: Send) -> None:
+    async def tokenizer(self, call: Call) -> None:
         if self._archive is None:
-            self._archive = await self._service.off_loop(_zip_tokenizer, self._service)
+            self._archive = await call.off_loop(lambda _: _zip_tokenizer(self._service))
         archive = self._archive
         for start in range(0, len(archive), _CHUNK_BYTES):
             end = start + _CHUNK_BYTES
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
-            await send(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest))
+            await call.send(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest))
 
 
 class _Relay:
     """Sends one call's responses. A write that was cancelled would leave no way to send more."""
 
-    def __init__(self, choices: list[Choice], send: Send) -> None:
+    def __init__(self, choices: list[Choice], call: Call) -> None:
         self._choices = choices
-        self._send = send
+        self._call = call
         self._sending: asyncio.Task[None] | None = None
 
     async def run(self, service: Service, request: Request) -> None:
@@ -175,7 +185,7 @@ class _Relay:
             await self._sending
         for choice in self._choices:
             for response in choice.end():
-                await self._send(response)
+                await self._call.send(response)
 
     def close(self) -> None:
         if self._sending is not None:
@@ -184,7 +194,7 @@ class _Relay:
     async def _pass_on(self, delta: Delta) -> None:
         add = partial(self._choices[delta.index].add, delta)
         for response in await asyncio.to_thread(add) if delta.prompt_logprobs else add():
-            await self._send(response)
+            await self._call.send(response)
 
 
 def _request_ids(data: bytes) -> set[str]:

@@ -6,9 +6,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxinfer.checks import one_line
+from jaxinfer.service import Caller
 from serve.access import Access
 from serve.http import chat, completions, messages, models, responses, tokens
 from serve.http.door import Door
@@ -41,19 +43,57 @@ def build_app(door: Door, access: Access, metrics: Metrics | None) -> ASGIApp:
     for kind in (HTTPException, ApiError, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    async def admit(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        offered = headers.get("authorization"), headers.get("x-api-key")
-        if scope["path"] != "/health" and not access.admits(*offered):
-            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            await Reply(scope, send).fail(error)
-        elif scope["method"] == "POST" and scope["path"] in posts:
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST" and scope["path"] in posts:
             # Straight there, since each layer of middleware would wrap every write.
             await posts[scope["path"]](scope, receive, send)
         else:
             await app(scope, receive, send)
 
-    return admit
+    # A browser's preflight has no key, and a page must be able to read a 401.
+    return _check_origin(access, _add_cors(access, _check_key(access, route)))
+
+
+def _check_origin(access: Access, app: ASGIApp) -> ASGIApp:
+    origins, has_keys = access.origins, bool(access.api_keys)
+
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, (local_address, _) = headers.get("host"), scope["server"]
+        refusal = origins.host_refusal(host, local_address, has_keys)
+        if refusal := refusal or origins.origin_refusal(headers.get("origin"), host, has_keys):
+            await Reply(scope, send).fail(ApiError(403, refusal))
+        else:
+            await app(scope, receive, send)
+
+    return check
+
+
+def _add_cors(access: Access, app: ASGIApp) -> ASGIApp:
+    if not access.origins.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=sorted(access.origins.allowed_origins),
+        allow_methods=["GET", "HEAD", "POST"],
+        allow_headers=["*"],  # Each SDK sends headers of its own.
+        allow_private_network=True,
+        expose_headers=["retry-after"],
+    )
+
+
+def _check_key(access: Access, app: ASGIApp) -> ASGIApp:
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        key = access.identify(Headers(scope=scope))
+        if access.api_keys and key is None and scope["path"] != "/health":
+            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+            await Reply(scope, send).fail(error)
+        else:
+            address, _ = scope["client"] or (None, None)  # None if the client has already left.
+            scope["state"]["caller"] = Caller(key, address)
+            await app(scope, receive, send)
+
+    return check
 
 
 def _add_gets(app: FastAPI, door: Door, metrics: Metrics | None) -> None:

@@ -36,7 +36,7 @@ def translate(door: Door, body: Fields) -> Answer:
     body.choice("verbosity", "medium")
     body.choice("echo", False)
     body.finish()
-    request = conversation.prepare(door.service, delivery.request_id)
+    request = conversation.prepare(door, delivery.request_id)
     kind = "chat.completion.chunk" if delivery.streams else "chat.completion"
     head = {"id": f"chatcmpl-{request.id}", "object": kind, "model": model}
     choices = _Choices(request, delivery, speller, shows_reasoning)

@@ -31,7 +31,7 @@ def translate(door: Door, body: Fields) -> Answer:
     body.finish()
     if not adds_start:
         prompts = [bare_ids(door.service, p) if isinstance(p, str) else p for p in prompts]
-    requests = [_prepare(door.service, prompt, params, delivery.request_id) for prompt in prompts]
+    requests = [_prepare(door, prompt, params, delivery.request_id) for prompt in prompts]
     head = {"id": f"cmpl-{requests[0].id}", "object": "text_completion", "model": model}
     return Chunks(requests, delivery, head, _Choices(requests, params, delivery, speller).write)
 
@@ -56,11 +56,10 @@ def _prompts(body: Fields, n: int, most: int) -> list[Any]:
 
 
 def _prepare(
-    service: Service, prompt: str | list[int], params: SamplingParams, request_id: str | None
+    door: Door, prompt: str | list[int], params: SamplingParams, request_id: str | None
 ) -> Request:
-    if isinstance(prompt, str):
-        return service.prepare(prompt=prompt, params=params, request_id=request_id)
-    return service.prepare(token_ids=prompt, params=params, request_id=request_id)
+    source: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
+    return door.service.prepare(**source, params=params, request_id=request_id, caller=door.caller)
 
 
 class _Choices:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.params import SamplingParams
-from jaxinfer.service import Request, Service, Tools
+from jaxinfer.service import Request, Tools
+from serve.http.door import Door
 from serve.http.fields import Fields
 
 Message = dict[str, Any]
@@ -22,20 +23,21 @@ class Conversation:
     tools: Tools | None
     continues: bool = False  # The reply goes on from the last message, which is the assistant's.
 
-    def prepare(self, service: Service, request_id: str | None = None) -> Request:
-        return service.prepare(
+    def prepare(self, door: Door, request_id: str | None = None) -> Request:
+        return door.service.prepare(
             messages=self.messages,
             params=self.params,
             request_id=request_id,
             tools=self.tools,
             continue_final_message=self.continues,
+            caller=door.caller,
         )
 
-    def token_ids(self, service: Service) -> list[int]:
+    def token_ids(self, door: Door) -> list[int]:
         if not self.continues:
-            return service.tokenize(self.messages, self.params, self.tools)
+            return door.service.tokenize(self.messages, self.params, self.tools)
         unanswered = replace(self, params=replace(self.params, max_tokens=0, min_tokens=0))
-        return list(unanswered.prepare(service).prompt_token_ids)
+        return list(unanswered.prepare(door).prompt_token_ids)
 
 
 def text_of(holder: Fields, name: str, *kinds: str) -> str | None:

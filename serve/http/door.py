@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from jaxinfer.checks import show
 from jaxinfer.outputs import Delta
-from jaxinfer.service import Request, Service
+from jaxinfer.service import Caller, Request, Service
 from serve.http.errors import ApiError
 from serve.http.fields import Fields
 
@@ -18,6 +18,7 @@ class Door:
     names: tuple[str, ...]  # The first is the main one.
     draining: Callable[[], bool]
     started: int = field(default_factory=lambda: int(time.time()))
+    caller: Caller = field(default_factory=Caller)  # Each request gets a copy that has its own.
 
     def model(self, body: Fields) -> str:
         """The name that the request uses for the model."""

@@ -11,12 +11,14 @@ RETRY_AFTER_SECONDS = 1
 _TOO_LONG = "context_length_exceeded"
 _OPENAI_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -61,6 +63,8 @@ def shutting_down() -> ApiError:
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, InternalError):
+        return ApiError(500, str(error))
     if isinstance(error, RequestError):
         too_long = str(error).startswith("the prompt has")
         return ApiError(400, str(error), code=_TOO_LONG if too_long else None)
@@ -68,6 +72,4 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(429, str(error), code="rate_limit_exceeded")
     if isinstance(error, EngineError):
         return ApiError(503, str(error))
-    if isinstance(error, InternalError):
-        return ApiError(500, str(error))
     return ApiError(500, faults.report(error))

@@ -6,6 +6,7 @@ No framework code runs between a delta and its one write.
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -47,14 +48,17 @@ class Endpoint:
                 raise shutting_down()
             data = await _read_body(Headers(scope=scope), receive)
             if data is not None:
-                await self._until_hang_up(data, receive, reply)
+                door = replace(self._door, caller=scope["state"]["caller"])
+                await self._until_hang_up(door, data, receive, reply)
         except asyncio.CancelledError:  # Only the server does this, when its grace has run out.
             await reply.fail(shutting_down())
         except Exception as error:
             await reply.fail(as_api_error(error))
 
-    async def _until_hang_up(self, data: bytes, receive: Receive, reply: "Reply") -> None:
-        work = asyncio.ensure_future(self._answer(data, reply))
+    async def _until_hang_up(
+        self, door: Door, data: bytes, receive: Receive, reply: "Reply"
+    ) -> None:
+        work = asyncio.ensure_future(self._answer(door, data, reply))
         hang_up = asyncio.ensure_future(receive())  # After the body, nothing else can come.
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
@@ -65,9 +69,9 @@ class Endpoint:
         if not work.cancelled():
             work.result()
 
-    async def _answer(self, data: bytes, reply: "Reply") -> None:
-        service = self._door.service
-        answer = await service.off_loop(self._prepare, data)
+    async def _answer(self, door: Door, data: bytes, reply: "Reply") -> None:
+        service = door.service
+        answer = await service.off_loop(self._prepare, door, data, caller=door.caller)
         if isinstance(answer, bytes):
             return await reply.json(answer)
         async with aclosing(service.astream(*answer.requests)) as stream:
@@ -78,8 +82,8 @@ class Endpoint:
         body = await asyncio.to_thread(lambda: wire.encode(answer.whole(parts)))
         await reply.json(body)
 
-    def _prepare(self, data: bytes) -> Answer | bytes:
-        answer = self._translate(self._door, Fields(wire.parse(data)))
+    def _prepare(self, door: Door, data: bytes) -> Answer | bytes:
+        answer = self._translate(door, Fields(wire.parse(data)))
         return wire.encode(answer) if isinstance(answer, dict) else answer
 
 

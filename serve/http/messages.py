@@ -31,6 +31,7 @@ _SAMPLING = (
     "frequency_penalty",
     "min_tokens",
     "ignore_eos",
+    "cache_salt",
 )
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code sends this header as a block of `system`. It changes with each request, so as the
@@ -50,7 +51,7 @@ def translate(door: Door, body: Fields) -> Answer:
         top_p=settings.top_p(body),
         stop=body.get("stop_sequences", list),
     )
-    request = conversation.prepare(door.service)
+    request = conversation.prepare(door)
     return MessageEvents(
         request,
         streams,
@@ -62,8 +63,9 @@ def translate(door: Door, body: Fields) -> Answer:
 
 def count_tokens(door: Door, body: Fields) -> dict[str, Any]:
     door.model(body)
+    body.ignore("cache_salt")  # Counting uses no cache.
     conversation = _conversation(door.service, body, body.child("thinking"))
-    return {"input_tokens": len(conversation.token_ids(door.service))}
+    return {"input_tokens": len(conversation.token_ids(door))}
 
 
 def _conversation(

@@ -41,7 +41,7 @@ def translate(door: Door, body: Fields) -> Answer:
     body.child("stream_options").ignore("include_obfuscation", "include_usage")
     body.ignore("client_metadata", "max_tool_calls")  # The limit is on built-in tools.
     body.finish()
-    request = conversation.prepare(door.service, request_id)
+    request = conversation.prepare(door, request_id)
     echoed = {name: body.get(name, default=unset) for name, unset in _ECHOED.items()}
     return ResponseEvents(request, streams, echoed | {"model": model}, speller, namespaced)
 

@@ -20,6 +20,7 @@ _SAMPLING = (
     "ignore_eos",
     "skip_special_tokens",
     "include_stop_str_in_output",
+    "cache_salt",
 )
 _BOOKKEEPING = (
     "user",

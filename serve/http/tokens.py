@@ -18,7 +18,7 @@ def tokenize(door: Door, body: Fields) -> dict[str, Any]:
     if "messages" in body:
         conversation = chat.read_conversation(service, body)
         body.finish()
-        ids = conversation.token_ids(service)
+        ids = conversation.token_ids(door)
     else:
         prompt, adds = body.get("prompt", str), body.get("add_special_tokens", bool, True)
         body.finish()

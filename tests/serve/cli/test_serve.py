@@ -146,7 +146,7 @@ def test_the_key_tls_and_names_hold_on_both_ports(tmp_path):
     cert, key = write_certificate(tmp_path)
     flags = ["--tls-cert", cert, "--tls-key", key, "--max-queue", 1]
     names = ["--served-model-name", "main", "--served-model-name", "alias"]
-    env = os.environ | {"JAXINFER_API_KEY": "sesame"}
+    env = os.environ | {"JAXINFER_API_KEY": "other sesame"}
     with serve_process("service = fake_service(slots=1)", *flags, *names, env=env) as process:
         url, tls = f"https://{process.http}", ssl.create_default_context(cafile=cert)
         assert http(f"{url}/health", tls=tls)[0] == 200
@@ -196,6 +196,17 @@ def test_flags_reach_the_service_and_no_port_opens_before_the_programs(jaxinfer,
     assert (unserved.where.host, unserved.where.grpc_port) == ("127.0.0.1", None)
 
 
+def test_keys_origins_and_hosts_may_be_repeated(jaxinfer, unserved, monkeypatch):
+    monkeypatch.setenv("JAXINFER_API_KEY", "overridden")
+    flags = "--no-grpc --http-port 0 --api-key a,b --api-key c --allowed-host a.example"
+    origins = "--allowed-origin http://localhost:3000/ --allowed-origin app://notes"
+    assert jaxinfer("serve", "m", *flags.split(), *origins.split()).status == 0
+    access = unserved.where.access
+    assert access.api_keys == ("a,b", "c")
+    assert access.origins.allowed_origins == {"http://localhost:3000", "app://notes"}
+    assert access.origins.allowed_hosts == {"a.example"}
+
+
 @pytest.mark.parametrize(("key", "warns"), [((), True), (("--api-key", "k"), False)])
 def test_an_open_address_needs_a_key_or_gets_a_warning(
     jaxinfer, unserved, monkeypatch, caplog, key, warns
@@ -229,5 +240,7 @@ def test_bad_flags_are_found_before_the_model_loads(jaxinfer, fake_model, tmp_pa
     assert "chat_template_kwargs" in error("--chat-template-kwargs", "[1]")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in error("--http-port", taken.getsockname()[1])
-    monkeypatch.setenv("JAXINFER_API_KEY", "")
-    assert "API key" in error()
+    assert "API key" in error("--api-key", "a", "--api-key", "")
+    for blank in ("", " \n"):
+        monkeypatch.setenv("JAXINFER_API_KEY", blank)
+        assert "API key" in error()

@@ -23,7 +23,7 @@ def server(tmp_path_factory):
     cert, key = write_certificate(tmp_path_factory.mktemp("tls"))
     with (
         contextlib.closing(fake_service()) as service,
-        contextlib.closing(Server(service, access=Access(KEY, cert, key))) as server,
+        contextlib.closing(Server(service, access=Access((KEY,), cert, key))) as server,
     ):
         server.cert = cert
         yield server

@@ -50,6 +50,19 @@ def test_a_failed_engine_is_unavailable_and_not_serving(start):
     wait_until(lambda: health(server) == {NOT_SERVING})
 
 
+def test_health_can_be_watched_and_knows_its_services(start):
+    server, unknown = start(), health_pb2.HealthCheckRequest(service="other")
+    with grpc.insecure_channel(server.address) as channel:
+        stub = health_pb2_grpc.HealthStub(channel)
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            stub.Check(unknown)
+        assert next(stub.Watch(unknown)).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
+        watch = stub.Watch(health_pb2.HealthCheckRequest(), timeout=30)
+        assert next(watch).status == SERVING
+        server.service.abandon("the test is over")
+        assert next(watch).status == NOT_SERVING
+
+
 def test_reflection_is_enough_to_call_generate(start):
     server = start()
     with grpc.insecure_channel(server.address) as channel:

@@ -198,9 +198,32 @@ def test_abort_reaches_a_request_that_is_still_being_prepared(connect, monkeypat
     assert service.stats()["jobs"] == 2
 
 
+def test_one_key_can_neither_abort_nor_see_anothers_request(connect, monkeypatch):
+    service, stub = connect({"access": Access(("alice", "bob"))}, step_delay=0.005)
+    alice, bob = ([("x-api-key", key)] for key in ("alice", "bob"))
+    abort, prepare = pb.AbortRequest(request_ids=["same"]), service.prepare
+
+    def prepare_during_an_abort(**asked):
+        stub.Abort(abort, metadata=bob)
+        return prepare(**asked)
+
+    def send(key, **sampling):
+        fields = {"request_id": "same", "stream": True, "tokenized": {"input_ids": [7] * 300}}
+        return stub.Generate(request(fields, **sampling), metadata=key)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(service, "prepare", prepare_during_an_abort)
+        call = send(alice, max_tokens=60)
+        next(call)
+    stub.Abort(abort, metadata=bob)
+    assert list(call)[-1].complete.finish_reason == "length"
+    cached = [list(send(key))[-1].complete.cached_tokens for key in (bob, alice)]
+    assert cached[0] == 0 < cached[1]
+
+
 def test_only_health_needs_no_key_and_a_drain_turns_it_red(connect):
     draining = []
-    _, stub = connect({"access": Access("key"), "draining": lambda: bool(draining)})
+    _, stub = connect({"access": Access(("key",)), "draining": lambda: bool(draining)})
     assert stub.HealthCheck(pb.HealthCheckRequest()).healthy
     assert failure(lambda: stub.Generate(request()))[0] == "UNAUTHENTICATED"
     draining.append(True)

@@ -22,7 +22,7 @@ from tests.serve.http.support import HELLO, ROUTES, Server, body_for, read
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
 LONG = {"length": 1500, "ignore_eos": True}
-HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 
 
 def wanted(server):
@@ -122,7 +122,7 @@ def test_a_reader_that_never_resumes_is_dropped(server, stalled, monkeypatch):
 
 def test_headers_that_never_come(server, monkeypatch):
     reused = server.connect()
-    reused.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+    reused.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
     assert response_on(reused).status == 200
     monkeypatch.setattr(http_server, "HEADER_SECONDS", 0.05)
     silent = server.connect()
@@ -230,7 +230,7 @@ def test_an_offer_of_http2_is_ignored_in_silence(server, caplog):
 
 def test_the_key_guards_all_but_health(start):
     service = start().service
-    server = Server(service, access=Access(api_key="k"), metrics=Metrics(service))
+    server = Server(service, access=Access(api_keys=("k",)), metrics=Metrics(service))
     try:
         assert server.ask("/health").status == 200
         for path in ("/metrics", "/v1/models", "/other"):
