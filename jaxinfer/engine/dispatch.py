@@ -12,16 +12,32 @@ from jaxinfer.engine.runner import Limits
 from jaxinfer.engine.stream import shared_keys
 
 
+class _CountedSink:
+    def __init__(self, sink: Sink, unfinished: set[Sink]) -> None:
+        self._sink, self._unfinished = sink, unfinished
+
+    def __call__(self, event: Event) -> None:
+        if event.terminal:
+            self._unfinished.discard(self)
+        self._sink(event)
+
+
 class Replica:
     """An engine, and what the dispatcher remembers of the jobs that it gave it."""
 
     def __init__(self, engine: Engine, pages: int) -> None:
         self.engine = engine
-        self.unfinished: set[object] = set()  # A set, so that leaving takes no lock.
+        self.unfinished: set[Sink] = set()  # A set, so that leaving takes no lock.
         self.turn = 0  # When it last got a job.
         # Its cache would not do: that knows a prompt only once prefill has reached it.
         self._keys: OrderedDict[bytes, None] = OrderedDict()
         self._pages = pages
+
+    def count(self, sink: Sink) -> Sink:
+        """Counts a job as unfinished until the sink that this returns gets its last event."""
+        counted = _CountedSink(sink, self.unfinished)
+        self.unfinished.add(counted)
+        return counted
 
     def depth(self, keys: Sequence[bytes]) -> int:
         """How many of a prompt's pages it is likely to hold."""
@@ -51,27 +67,35 @@ class Dispatcher:
         return all(engine.healthy for engine in self._engines)
 
     def submit(self, job: Job, sink: Sink) -> Handle:
-        keys = shared_keys(tuple(job.prompt), job.salt) if self._prefix_cache else []
-        mark = object()
+        return self.submit_all([(job, sink)])[0]
 
-        def counted(event: Event) -> None:
-            if event.terminal:
-                replica.unfinished.discard(mark)
-            sink(event)
-
-        with self._lock:
-            # One that has failed refuses the job, with its reason.
-            failed = (replica for replica in self.replicas if replica.engine.failed)
-            replica = next(failed, None) or self._choose(keys)
+    def submit_all(self, jobs: Sequence[tuple[Job, Sink]]) -> list[Handle]:
+        keys = [
+            shared_keys(tuple(job.prompt), job.salt) if self._prefix_cache else []
+            for job, _ in jobs
+        ]
+        dealt: dict[Replica, dict[int, tuple[Job, Sink]]] = {}  # By each job's index.
+        handles: dict[int, Handle] = {}
+        with self._lock:  # Held throughout, so that no rewrite falls between two replicas' jobs.
+            # One that has failed refuses the jobs, with its reason.
+            failed = next((replica for replica in self.replicas if replica.engine.failed), None)
             try:
-                replica.unfinished.add(mark)
-                handle = replica.engine.submit(job, counted)
+                for index, (job, sink) in enumerate(jobs):
+                    replica = failed or self._choose(keys[index])
+                    dealt.setdefault(replica, {})[index] = job, replica.count(sink)
+                    replica.turn = next(self._turns)
+                    replica.remember(keys[index])
+                for replica, own in dealt.items():
+                    handles.update(
+                        zip(own, replica.engine.submit_all([*own.values()]), strict=True)
+                    )
             except BaseException:
-                replica.unfinished.discard(mark)
+                for handle in handles.values():
+                    handle.cancel()
+                for replica, own in dealt.items():
+                    replica.unfinished.difference_update(sink for _, sink in own.values())
                 raise
-            replica.turn = next(self._turns)
-            replica.remember(keys)
-        return handle
+        return [handles[index] for index in range(len(jobs))]
 
     def rewrite(self, rewrite: Rewrite) -> None:
         """It runs once, while every replica is idle."""

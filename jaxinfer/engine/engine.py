@@ -78,14 +78,23 @@ class Engine:
 
         Raises RequestError or EngineError instead, and then never calls the sink.
         """
-        stream = self._scheduler.prepare(job, sink)
-        handle = Handle(partial(self._inbox.put, partial(self._scheduler.cancel, stream)))
+        return self.submit_all([(job, sink)])[0]
+
+    def submit_all(self, jobs: Sequence[tuple[Job, Sink]]) -> list[Handle]:
+        """Queues the jobs of one request, so that no rewrite can fall between them.
+
+        If it raises, none of them goes on.
+        """
+        streams = [self._scheduler.prepare(job, sink) for job, sink in jobs]
+        cancels = (partial(self._scheduler.cancel, stream) for stream in streams)
+        handles = [Handle(partial(self._inbox.put, cancel)) for cancel in cancels]
         try:
-            self._send(partial(self._scheduler.add, stream))
-        except KeyboardInterrupt:  # It may have been queued, and the caller gets no handle.
-            handle.cancel()
+            self._send(partial(self._scheduler.add, *streams))
+        except KeyboardInterrupt:  # They may have been queued, and the caller gets no handles.
+            for handle in handles:
+                handle.cancel()
             raise
-        return handle
+        return handles
 
     def rewrite(self, rewrite: Rewrite) -> None:
         """Runs it after every earlier job and before any later one, and clears the prefix cache.

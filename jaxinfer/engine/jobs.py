@@ -1,11 +1,12 @@
 """What goes into the engine and what comes out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.guide import Guide
 from jaxinfer.engine.runner import Sampling, Token
 from jaxinfer.errors import JaxinferError
@@ -31,6 +32,7 @@ class Job:
     # Return these layers' residuals at every prompt token, or if () the final normed state.
     hidden: tuple[int, ...] | None = None
     salt: bytes = b""  # Only jobs with the same salt share cached pages and snapshots.
+    caller: Caller = field(default_factory=Caller)  # Callers share the slots equally.
 
 
 @dataclass(frozen=True, slots=True)

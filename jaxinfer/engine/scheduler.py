@@ -4,12 +4,12 @@ Each `step` launches one prefill or one decode, and then reads the launch before
 always has work queued while the host is busy, tokens never wait for anything launched after them,
 and at most two launches are unread when a cancellation arrives.
 
-Streams are admitted oldest first and preempted newest first, so every running stream is older than
-every waiting one. The oldest can take the whole pool, in which it fits, so it always finishes.
+Streams are admitted in the order that a `FairQueue` gives. The one that has run for longest is
+never preempted and can take the whole pool, in which it fits, so it always finishes.
 """
 
 import logging
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import takewhile
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.engine.decoding import Decode, Decoding, Rounds
+from jaxinfer.engine.fair_queue import FairQueue
 from jaxinfer.engine.jobs import FinishReason, Job, Sink
 from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.probe import Probe
@@ -31,6 +32,11 @@ DEFAULT_SWAP_BYTES = 4 * 2**30
 # When a burst meets an idle engine, its first decode waits for up to this many more full-size
 # prefills. Once anything streams, the rest of the burst has to enter by the small ones.
 RAMP_PREFILLS = 4
+# A large request lets others pass after this many of its choices. Fewer would part the choices of
+# ordinary requests, which share a prompt's pages only while they run together.
+CHOICES_A_TURN = 16
+# Slots usually come free sooner than this many steps, and waiting for one is cheaper than a swap.
+PATIENCE_STEPS = 64
 
 
 @dataclass
@@ -81,8 +87,11 @@ class Scheduler:
         self._guiding = self._decoding.guiding
         self._counters = _Counters()
         self.probe = Probe(runner.limits, start_ids)
-        self._running: list[Stream] = []  # Oldest first.
-        self._waiting: deque[Stream] = deque()  # Oldest first, so the preempted lead.
+        self._running: list[Stream] = []  # In order of admission.
+        self._waiting = FairQueue[Stream](turn=min(runner.limits.slots, CHOICES_A_TURN))
+        # Jobs that are not yet in `_waiting`, each with the number of its request's first job.
+        self._arrived: OrderedDict[Stream, int] = OrderedDict()
+        self._stalled_since = 0  # The count of steps when the queue last moved, or was empty.
         self._unread: deque[Decode | Rounds | _Prefill] = deque()
         self._decoded_last = False
         self._ramp_prefills = 0
@@ -92,7 +101,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting or self._unread)
+        return bool(self._running or self._waiting or self._arrived or self._unread)
 
     @property
     def jobs(self) -> int:
@@ -102,7 +111,7 @@ class Scheduler:
     @property
     def drained(self) -> bool:
         """Whether the device is idle, and stays so until `last_admitted` changes or a job comes."""
-        return not (self._running or self._unread or self._next_is_due)
+        return not (self._running or self._unread or self._waiting or self._arrival_is_due)
 
     def weights_changed(self, unusable: str | None) -> None:
         """While drained. With a reason, every job fails until the next call."""
@@ -114,11 +123,14 @@ class Scheduler:
         """Raises RequestError for a job that the device cannot run."""
         return Stream(job, sink, self._limits, self._use_cache)
 
-    def add(self, stream: Stream) -> None:
-        self._counters.jobs += 1
-        stream.number = self._counters.jobs
-        self._counters.prompt_tokens += len(stream.prompt)
-        self._waiting.append(stream)
+    def add(self, *streams: Stream) -> None:
+        """Queues the jobs of one request."""
+        request = self._counters.jobs + 1
+        for stream in streams:
+            self._counters.jobs += 1
+            stream.number = self._counters.jobs
+            self._counters.prompt_tokens += len(stream.prompt)
+            self._arrived[stream] = request
 
     def cancel(self, stream: Stream) -> None:
         if stream.number and stream.phase is not Phase.ENDED:
@@ -146,42 +158,67 @@ class Scheduler:
         """Ends every job with an EngineError, without touching the runner."""
         self._unread.clear()
         self._guiding.close()
-        for stream in [*self._running, *self._waiting]:
+        for stream in [*self._running, *self._waiting, *self._arrived]:
             try:
                 self._end(stream, error=EngineError(message))
             except Exception:
                 logger.exception("Could not free a job's pages")
 
     def stats(self) -> dict[str, int]:
-        levels = {"running": len(self._running), "waiting": len(self._waiting)}
+        levels = {"running": len(self._running), "waiting": len(self._waiting) + len(self._arrived)}
         drafts = self._decoding.drafting.stats() if self._decoding.drafting else {}
         return asdict(self._counters) | levels | self._memory.stats() | drafts
 
     def audit(self) -> None:
         """Raises AssertionError if a page, slot, snapshot or swap space is unaccounted for."""
-        self._memory.audit(self._running, self._waiting)
+        self._memory.audit(self._running, [*self._waiting, *self._arrived])
 
     # Admission and preemption
 
     @property
-    def _next_is_due(self) -> bool:
+    def _arrival_is_due(self) -> bool:
         last = self.last_admitted
-        return bool(self._waiting) and (last is None or self._waiting[0].number <= last)
+        return bool(self._arrived) and (last is None or next(iter(self._arrived)).number <= last)
 
     def _admit(self) -> None:
-        while self._unusable and self._next_is_due:
-            self._end(self._waiting[0], error=EngineError(self._unusable))
-        while self._next_is_due and self._memory.has_free_slot and self._fits(self._waiting[0]):
-            stream = self._waiting.popleft()
-            self._running.append(stream)
-            stream.phase = Phase.PREFILLING
-            self._memory.assign_slot(stream)
-            if self._memory.is_swapped(stream):
-                self._memory.swap_in(stream)
-                if stream.max_tokens and stream.rows_left <= 0:
-                    self._start(stream)
-                    continue
-            self._catch_up(stream)
+        while self._arrival_is_due:
+            stream, request = self._arrived.popitem(last=False)
+            self._waiting.add(stream, stream.job.caller, request)
+            if self._unusable:
+                self._end(stream, error=EngineError(self._unusable))
+        steps = self._counters.steps + self._counters.prefill_steps
+        while self._waiting:
+            if self._memory.has_free_slot and self._fits(stream := self._waiting.peek()):
+                self._take_slot(stream)
+                self._stalled_since = steps
+            elif steps - self._stalled_since < PATIENCE_STEPS:
+                return
+            elif not self._make_way_for(self._waiting.peek()):
+                break
+        self._stalled_since = steps
+
+    def _take_slot(self, stream: Stream) -> None:
+        self._waiting.start(stream)
+        self._running.append(stream)
+        stream.phase = Phase.PREFILLING
+        self._memory.assign_slot(stream)
+        if self._memory.is_swapped(stream):
+            self._memory.swap_in(stream)
+            if stream.max_tokens and stream.rows_left <= 0:
+                self._start(stream)
+                return
+        self._catch_up(stream)
+
+    def _make_way_for(self, stream: Stream) -> bool:
+        """One move towards a slot, at the cost of whoever has more than a fair share, if anyone.
+
+        Streams in prefill are spared, since others may be waiting for their snapshots.
+        """
+        rivals = set(self._waiting.rivals(stream))
+        victims = [s for s in self._running[1:] if s in rivals and s.phase is Phase.DECODING]
+        if victims:
+            self._read_or_preempt(victims[-1])
+        return bool(victims)
 
     def _catch_up(self, stream: Stream) -> None:
         """Takes what the cache has. Recurrent state may also be worth waiting for."""
@@ -208,11 +245,14 @@ class Scheduler:
         return self._decoding.pages_to_reach(stream, tokens)
 
     def _relieve_pool(self) -> None:
-        """One move towards a free page. Reading comes first, because it may end a stream."""
+        """One move towards a free page."""
+        self._read_or_preempt(self._running[-1])
+
+    def _read_or_preempt(self, victim: Stream) -> None:
+        """Reading comes first, because it may end a stream."""
         if self._unread:
             self._read()
             return
-        victim = self._running[-1]
         self._counters.preemptions += 1
         if self._memory.swap_out(victim):
             self._counters.swaps += 1
@@ -222,7 +262,8 @@ class Scheduler:
         self._guiding.forget(victim)
         self._memory.release(victim)
         victim.phase = Phase.WAITING
-        self._waiting.appendleft(self._running.pop())
+        self._running.remove(victim)
+        self._waiting.put_back(victim)
 
     # Prefill
 
@@ -330,7 +371,7 @@ class Scheduler:
             self._unread.append(_Prefill(done, []))
             return True
         while True:
-            alone = len(self._running) == 1 and not self._waiting
+            alone = len(self._running) == 1 and not (self._waiting or self._arrived)
             step = self._decoding.plan(self._running, choice, alone)
             if sum(step.growth.values()) <= self._pool.available:
                 break
@@ -374,8 +415,8 @@ class Scheduler:
             return False
         message = "the model's logits for this input are not finite; its weights may be damaged"
         logger.error("A request failed: %s", message)
-        for job in self.probe.begin():  # First, so that a probe's own failure begins no other.
-            self.add(self.prepare(job, self.probe.record))
+        # Before the job ends, so that the failure of a probe's last job begins no other probe.
+        self.add(*(self.prepare(job, self.probe.record) for job in self.probe.begin()))
         self._end(stream, error=InternalError(message))
         return True
 
@@ -403,7 +444,10 @@ class Scheduler:
         error: JaxinferError | None = None,
     ) -> None:
         """Frees first, so that whoever hears of the end finds it in `stats`."""
-        (self._waiting if stream.phase is Phase.WAITING else self._running).remove(stream)
+        if self._arrived.pop(stream, None) is None:
+            self._waiting.remove(stream)
+        if stream.phase is not Phase.WAITING:
+            self._running.remove(stream)
         stream.phase = Phase.ENDED
         try:
             self._decoding.ended(stream)

@@ -1,6 +1,6 @@
 """The one interface that every way in translates: the Python API, the command line and gRPC."""
 
-from jaxinfer.service.callers import Caller
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.service.planning import ModelPlan, estimate_model, plan_model
 from jaxinfer.service.requests import Request
 from jaxinfer.service.service import Service

@@ -13,11 +13,12 @@ import numpy as np
 
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Sampling
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams, constraints_of, with_defaults
-from jaxinfer.service.callers import Caller, prefix_salt
+from jaxinfer.service.callers import prefix_salt
 from jaxinfer.service.constraints import Constrained, Constraints
 from jaxinfer.service.conversations import Conversation, read_conversation
 from jaxinfer.service.marks import Marks, chat_marks
@@ -46,7 +47,6 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # Those that were asked for, without end tokens.
     skip_special: bool = True
     include_stop: bool = False
-    caller: Caller = field(default_factory=Caller)
 
 
 class RequestBuilder:
@@ -104,7 +104,9 @@ class RequestBuilder:
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
             marks = chat_marks(self.tokenizer_for("messages"), messages, len(ids), chat.options)
         salt = prefix_salt(caller, params.cache_salt)
-        job = replace(self._job(ids, params), guide=guide, salt=salt, **marks._asdict())
+        job = replace(
+            self._job(ids, params), guide=guide, salt=salt, caller=caller, **marks._asdict()
+        )
         return Request(
             _request_id(request_id),
             ids,
@@ -118,7 +120,6 @@ class RequestBuilder:
             stop_token_ids=frozenset(params.stop_token_ids or ()),
             skip_special=params.skip_special_tokens is not False,
             include_stop=bool(params.include_stop_str_in_output),
-            caller=caller,
         )
 
     def ids_of(self, prompt: Prompt, bare: bool = False) -> tuple[int, ...]:

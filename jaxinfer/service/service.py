@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxinfer.engine.dispatch import AnyEngine, Dispatcher
 from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Event, Job
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import EngineError, OptionError, QueueFullError, RequestError
@@ -22,7 +23,6 @@ from jaxinfer.options import Options
 from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service import lifetime, planning, watchdog
-from jaxinfer.service.callers import Caller
 from jaxinfer.service.handoff import Handoff
 from jaxinfer.service.replicas import Replicas, runners_of
 from jaxinfer.service.replies import Reply
@@ -60,7 +60,7 @@ class Service:
     holds at most what its request may generate.
 
     With `max_queue`, a stream raises `QueueFullError` at its first `next` unless its choices fit
-    among the `slots` that run and that many more.
+    among the `slots` that run and that many more. `callers.has_room` says how callers share those.
     """
 
     def __init__(
@@ -177,10 +177,11 @@ class Service:
         """Runs work that grows with a request on a worker thread, or raises `QueueFullError`.
 
         Pass the request's text or bytes among `args`: large ones have threads of their own.
+        Callers take turns at the threads.
         If `fn` prepares a request with a new constraint, all that it does before that runs twice.
         """
         try:
-            return await self._workers.run(fn, *args)
+            return await self._workers.run(caller or Caller(), fn, *args)
         except QueueFullError:
             self.observations.refused("workers_busy")
             raise

@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from jaxinfer.engine.dispatch import AnyEngine
 from jaxinfer.engine.engine import Handle
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Event, Sink
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
+from jaxinfer.service.callers import has_room
 from jaxinfer.service.observations import Ending, Observations
 from jaxinfer.service.replies import Reply
 
@@ -32,8 +35,8 @@ class Traffic:
         with self._lock:
             if self.failure is not None:
                 raise EngineError(self.failure)
-            if max_queue is not None:
-                self._check_room(len(tickets), max_queue)
+            if max_queue is not None and tickets:
+                self._check_room(tickets[0].caller, len(tickets), max_queue)
             self.places.update(tickets)
 
     def fail(self, reason: str) -> None:
@@ -43,12 +46,26 @@ class Traffic:
         for ticket in self.places.copy():
             ticket.post(Event(error=EngineError(reason)))
 
-    def _check_room(self, choices: int, max_queue: int) -> None:
+    def _check_room(self, caller: Caller, choices: int, max_queue: int) -> None:
         room = self._slots + max_queue
         if choices > room:
             self.observations.refused("invalid")
             raise RequestError(f"n is {choices}, but this server holds {room} choices at most")
-        if len(self.places) + choices > room:
+        if len(self.places) + choices <= room:
+            return
+        # Everyone may share one address, as on loopback or behind a proxy. So that one large
+        # request cannot shut them out, it counts against much smaller ones as another caller's.
+        stranger = replace(caller, address="a large request")
+        held = (
+            (
+                stranger
+                if place.caller == caller and place.choices > 2 * choices
+                else place.caller,
+                1,
+            )
+            for place in self.places.copy()
+        )
+        if not has_room(caller, choices, held, room):
             self.observations.refused("queue_full")
             raise QueueFullError(f"the queue of {max_queue} is full; try again later")
 
@@ -56,27 +73,19 @@ class Traffic:
 class Ticket:
     """One choice's stay. Its times are taken on the engine's thread, so no reader affects them."""
 
-    def __init__(self, traffic: Traffic, post: Sink) -> None:
+    def __init__(self, traffic: Traffic, post: Sink, caller: Caller, choices: int) -> None:
         self.post = post
+        self.caller = caller
+        self.choices = choices  # How many its request has.
         self._traffic = traffic
-        self._handle: Handle | None = None
         self._began = self._first = self._latest = time.perf_counter()
         self._tokens = 0
 
-    def submit(self, engine: AnyEngine, reply: Reply) -> None:
-        self._traffic.unanswered.add(self)
-        try:
-            self._handle = engine.submit(reply.job, self._sink)
-        except BaseException:
-            self._traffic.unanswered.discard(self)
-            raise
-
-    def leave(self, ending: Ending) -> None:
+    def leave(self, ending: Ending, handle: Handle | None) -> None:
         """Gives the place back at once, though the engine may take a step or two to notice."""
         self._traffic.places.discard(self)
-        if self._handle is not None and self in self._traffic.unanswered:
-            self._handle.cancel()
-        self._handle = None  # It leads back to this ticket.
+        if handle is not None and self in self._traffic.unanswered:
+            handle.cancel()
         self._traffic.observations.ended(ending)
 
     def observe(self, prompt_tokens: int) -> None:
@@ -84,7 +93,7 @@ class Ticket:
         per_token = (latest - self._first) / (tokens - 1) if tokens > 1 else None
         self._traffic.observations.finished(prompt_tokens, tokens, latest - self._began, per_token)
 
-    def _sink(self, event: Event) -> None:
+    def sink(self, event: Event) -> None:
         now, traffic = time.perf_counter(), self._traffic
         if event.tokens and self._tokens:
             traffic.observations.between_tokens.add(now - self._latest)
@@ -107,20 +116,26 @@ class Running:
         self._traffic = traffic
         self._post = post
         self._tickets: dict[Reply, Ticket] = {}
+        self._handles: dict[Reply, Handle] = {}
 
     def __bool__(self) -> bool:
         return bool(self._tickets)
 
     def submit(self, replies: Sequence[Reply], max_queue: int | None) -> None:
-        tickets = {r: Ticket(self._traffic, partial(_post, self._post, r)) for r in replies}
+        tickets = {
+            r: Ticket(self._traffic, partial(_post, self._post, r), r.job.caller, len(replies))
+            for r in replies
+        }
         self._traffic.enter(list(tickets.values()), max_queue)
         self._tickets = tickets
         self._traffic.readers.add(self)
+        jobs = [(reply.job, ticket.sink) for reply, ticket in tickets.items()]
         try:
-            for reply, ticket in tickets.items():
-                ticket.submit(self._engine, reply)
-        except Exception:
-            self.close("error")
+            self._traffic.unanswered.update(tickets.values())
+            self._handles = dict(zip(tickets, self._engine.submit_all(jobs), strict=True))
+        except BaseException as error:
+            self._traffic.unanswered.difference_update(tickets.values())
+            self.close("error" if isinstance(error, Exception) else "abort")
             raise
 
     def apply(self, news: News) -> Reply | None:
@@ -136,13 +151,15 @@ class Running:
         if reply.finish_reason is not None:
             ticket = self._tickets[reply]
             ticket.observe(len(reply.job.prompt))
-            ticket.leave(reply.finish_reason)
-            del self._tickets[reply]  # Last, so that `close` finds it after an interrupt.
+            ticket.leave(reply.finish_reason, self._handles[reply])
+            # Last, so that `close` finds it after an interrupt.
+            del self._tickets[reply], self._handles[reply]
         return reply
 
     def close(self, ending: Ending = "abort") -> None:
         while self._tickets:
-            self._tickets.popitem()[1].leave(ending)
+            reply, ticket = self._tickets.popitem()
+            ticket.leave(ending, self._handles.pop(reply, None))
         self._traffic.readers.discard(self)
 
 

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
+from jaxinfer.engine.fair_queue import Caller, FairQueue
 from jaxinfer.errors import EngineError, QueueFullError
+from jaxinfer.service.callers import has_room
 
 T = TypeVar("T")
 
 LARGE_BYTES = 256 * 2**10
+# For a lone caller, in each lane. All callers together may hold twice as much.
 MAX_HELD_CALLS = 4096
-MAX_HELD_BYTES = 512 * 2**20
+MAX_HELD_BYTES = 256 * 2**20
 # Enough that some calls which prove slow leave threads for the rest.
 _THREADS = 32
 # Each thread that parses in Python takes turns at the GIL with the engine and the event loop.
@@ -49,13 +54,14 @@ class Workers:
     def busy(self) -> bool:
         return any(lane.calls for lane in self._lanes)
 
-    async def run(self, fn: Callable[..., T], *args: Any) -> T:
+    async def run(self, caller: Caller, fn: Callable[..., T], *args: Any) -> T:
         """If cancelled, a call that has not begun never does."""
         size = sum(len(arg) for arg in args if isinstance(arg, str | bytes | bytearray))
         lane = self._large if size >= LARGE_BYTES else self._usual
+        work = partial(fn, *args)
         with contextlib.suppress(_MustWait):
-            return await asyncio.wrap_future(lane.submit(size, fn, *args))
-        return await asyncio.wrap_future(self._waiting.submit(size, fn, *args))
+            return await asyncio.wrap_future(lane.submit(caller, size, work))
+        return await asyncio.wrap_future(self._waiting.submit(caller, size, work))
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -63,28 +69,56 @@ class Workers:
 
 
 class _Lane:
+    """The pool only lends its threads. Which call a thread takes is the fair queue's choice."""
+
     def __init__(self, threads: int, name: str, *, shared: bool) -> None:
         self._pool = ThreadPoolExecutor(threads, name, lambda: setattr(_thread, "shared", shared))
         self._lock = threading.Lock()
-        self.calls = self._bytes = 0
+        self._queue = FairQueue[Future[Any]]()
+        self._work: dict[Future[Any], Callable[[], Any]] = {}
+        self.calls: Counter[Caller] = Counter()  # Unfinished ones.
+        self._bytes: Counter[Caller] = Counter()
 
-    def submit(self, size: int, fn: Callable[..., T], *args: Any) -> Future[T]:
+    def submit(self, caller: Caller, size: int, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
         with self._lock:
-            if self.calls >= MAX_HELD_CALLS or self._bytes + size > MAX_HELD_BYTES:
+            if not (
+                has_room(caller, 1, self.calls.items(), MAX_HELD_CALLS)
+                and has_room(caller, size, self._bytes.items(), MAX_HELD_BYTES)
+            ):
                 raise QueueFullError("too many requests are waiting to be read; try again later")
             try:
-                future = self._pool.submit(fn, *args)
+                self._pool.submit(self._run_next)
             except RuntimeError:
                 raise EngineError("the engine is closed") from None
-            self.calls += 1
-            self._bytes += size
-        future.add_done_callback(lambda _: self._give_back(size))
+            self._queue.add(future, caller, request=future)
+            self._work[future] = work
+            self.calls[caller] += 1
+            self._bytes[caller] += size
+        future.add_done_callback(partial(self._give_back, caller, size))
         return future
 
-    def _give_back(self, size: int) -> None:
+    def _run_next(self) -> None:
         with self._lock:
-            self.calls -= 1
-            self._bytes -= size
+            if not self._queue:  # The call that this turn was made for has been cancelled.
+                return
+            self._queue.start(future := self._queue.peek())
+            work = self._work[future]
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+                del future  # The traceback holds this frame, and a cycle would keep the request.
+
+    def _give_back(self, caller: Caller, size: int, future: Future[Any]) -> None:
+        with self._lock:
+            self._queue.remove(future)
+            del self._work[future]
+            self.calls[caller] -= 1
+            self._bytes[caller] -= size
+            if not self.calls[caller]:
+                del self.calls[caller], self._bytes[caller]
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)

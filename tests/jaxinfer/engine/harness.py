@@ -59,6 +59,13 @@ class Harness:
         self.scheduler.add(self._streams[reply])
         return reply
 
+    def submit_all(self, jobs: list[Job]) -> list[Reply]:
+        """As one request."""
+        streams = {(reply := Reply()): self.scheduler.prepare(job, reply) for job in jobs}
+        self._streams |= streams
+        self.scheduler.add(*streams.values())
+        return list(streams)
+
     def cancel(self, reply: Reply) -> None:
         self.scheduler.cancel(self._streams[reply])
         self.scheduler.audit()

@@ -107,6 +107,21 @@ def test_each_turn_finds_its_conversation(dispatcher, runners):
         assert reply.end.cached_tokens == 192
 
 
+def test_each_salt_finds_its_own_replica(dispatcher, runners):
+    release(runners)
+    for salt, cached in ((b"a", 0), (b"b", 0), (b"b", 192), (b"a", 192)):
+        (reply,) = finish(submit(dispatcher, job(200, 2, salt=salt)))
+        assert reply.end.cached_tokens == cached
+    assert [replica.engine.stats()["jobs"] for replica in dispatcher.replicas] == [2, 2]
+
+
+def test_a_job_that_one_replica_refuses_cancels_its_request_on_the_other(dispatcher, runners):
+    with pytest.raises(RequestError):
+        dispatcher.submit_all([(job(10, 500), first := Reply()), (job(5000, 1, seed=1), Reply())])
+    release(runners)
+    assert finish([first])[0].end.finish_reason == "cancelled" and loads(dispatcher) == [0, 0]
+
+
 def test_a_refused_job_is_no_load(dispatcher):
     with pytest.raises(RequestError):
         submit(dispatcher, job(5000, 1))

@@ -3,11 +3,13 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from jaxinfer.engine import guiding
+from jaxinfer.engine import guiding, scheduler
+from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import Costs, DraftLimits, Sampling
 from tests.jaxinfer.engine.harness import Harness, prompt, solo
@@ -16,6 +18,7 @@ from tests.support.guides import Phases
 
 CONTEXT = 500  # Not a whole number of pages.
 SEEDS = range(100)
+CALLERS = [Caller("a", "here")] * 3 + [Caller("a", "there"), Caller("b", "here")]
 DRAFTERS = [
     DraftLimits("mtp", 3, pinned=3),
     DraftLimits("dflash", 3, reach=15),
@@ -72,8 +75,8 @@ def random_harness(rng, state_bytes):
 def run_load(rng, state_bytes):
     h, jobs, cancelled = random_harness(rng, state_bytes), {}, set()
     while len(jobs) < 14:
-        for work in [random_job(rng)] * rng.choice([1, 1, 3]):
-            jobs[h.submit(work)] = work
+        work = replace(random_job(rng), caller=rng.choice(CALLERS))
+        jobs |= dict.fromkeys(h.submit_all([work] * rng.choice([1, 1, 3])), work)
         h.step(rng.choice([0, 1, 3, 40, 200]))
         if rng.random() < 0.3 and (live := [reply for reply in jobs if not reply.ended]):
             cancelled.add(reply := rng.choice(live))
@@ -97,6 +100,7 @@ def check(reply, work, alone, cancelled):
 @pytest.mark.parametrize("state_bytes", [0, 2], ids=["attention", "recurrent"])
 def test_every_reply_equals_its_solo_run_and_no_page_is_lost(state_bytes, monkeypatch):
     monkeypatch.setattr(guiding, "_PATIENCE", 60)  # So that a seed decides the whole run.
+    monkeypatch.setattr(scheduler, "PATIENCE_STEPS", 8)  # So that callers preempt each other.
     totals = Counter()
     for seed in SEEDS:
         try:

@@ -1,16 +1,20 @@
 """Where a change of weights falls among the jobs."""
 
+import itertools
 import threading
 from contextlib import closing
 from queue import SimpleQueue
 
 import pytest
 
-from jaxinfer import EngineError
+from jaxinfer import EngineError, SamplingParams
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Sampling
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.service import Service
+from jaxinfer.service.replicas import Replicas
 from jaxinfer.service.waiting import Waiter
 from tests.support.fake_runner import FakeRunner
 from tests.support.notebooks import interrupt, interrupted
@@ -36,6 +40,30 @@ def test_it_follows_every_earlier_job_even_if_preempted_and_precedes_every_later
         assert [event.finish_reason for _, event in early if event.terminal] == ["length"] * 4
         assert (late[0], late[1].cached_tokens) == ("late", 0)
     engine._scheduler.audit()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, monkeypatch):
+    runners = [FakeRunner(script=[1]) for _ in range(replicas)]
+    for runner in runners:
+        runner.plan, runner.weights_ready_at, runner.close = None, 0, lambda: None
+    service = Service(runners[0] if replicas == 1 else Replicas(runners, runners, {}))
+    update = Rewrite(lambda: [setattr(runner, "script", [2]) for runner in runners])
+    updater = threading.Thread(target=service._engine.rewrite, args=(update,))
+    prepare, prepared = Scheduler.prepare, itertools.count(1)
+
+    def update_before_the_last_job(*arguments):
+        if next(prepared) == 4:
+            updater.start()
+            updater.join(0.2)  # It may have to wait for the call. Slowness cannot fail the test.
+        return prepare(*arguments)
+
+    monkeypatch.setattr(Scheduler, "prepare", update_before_the_last_job)
+    with closing(service):
+        request = service.prepare(token_ids=[5], params=SamplingParams(n=2, max_tokens=1))
+        assert len({done.token_ids[0] for done in service.complete([request, request])}) == 1
+        updater.join()
+        assert service.complete([request])[0].token_ids == [2]
 
 
 @pytest.mark.parametrize("how", ["interrupt", "close"])

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 
 import pytest
 
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
-from jaxinfer.service import watchdog, workers
+from jaxinfer.service import Caller, watchdog, workers
 from tests.serve.harness import direct, fake_service, seeded, wait_until
 
 
@@ -36,8 +37,8 @@ def assert_empty(service):
     assert len(direct(service, prompt="hi", params=seeded(2, n=3))) == 3
 
 
-async def begun(service, **settings):
-    request = service.prepare(prompt="hi", params=seeded(5, **settings))
+async def begun(service, caller=None, **settings):
+    request = service.prepare(prompt="hi", params=seeded(5, **settings), caller=caller)
 
     async def read():
         return [delta async for delta in service.astream(request)]
@@ -64,6 +65,47 @@ def test_the_queue_counts_choices_and_takes_a_request_whole_or_not_at_all(servic
     assert service.stats()["jobs"] == 5
     assert service.observations.refusals["queue_full"] == 2
     assert_empty(service)
+
+
+async def admitted(service, *callers, **settings):
+    """How many requests each caller in turn gets in, before its first refusal."""
+    tasks, counts = [], []
+    with held(service):
+        for caller in callers:
+            before = len(tasks)
+            while not (task := await begun(service, caller, **settings)).done():
+                tasks.append(task)
+            assert isinstance(task.exception(), QueueFullError)
+            counts.append(len(tasks) - before)
+    await asyncio.gather(*tasks)
+    return counts
+
+
+def test_a_lone_caller_fills_the_queue_and_others_still_get_in(service):
+    service.max_queue = 11
+    callers = Caller("a", "x"), Caller("a", "y"), Caller("a", "z"), Caller("b", "x")
+    assert asyncio.run(admitted(service, *callers)) == [12, 4, 2, 3]
+
+
+@pytest.mark.parametrize("keys", [1, 30])
+def test_no_crowd_takes_the_queue_past_twice_its_size(service, keys):
+    service.max_queue = 11
+    crowd = (Caller(str(index % keys), str(index)) for index in range(30))
+    *counts, last = asyncio.run(admitted(service, *crowd, Caller("another")))
+    assert sum(counts) + last <= 24
+    assert last or keys > 1, "one key's many addresses shut another key out"
+
+
+def test_one_large_request_does_not_shut_out_its_own_address(service):
+    async def crowd():
+        with held(service):
+            large, second, small = [await begun(service, n=n) for n in (12, 12, 1)]
+        assert isinstance(second.exception(), QueueFullError)
+        assert (await small)[-1].finish_reason == "length"
+        await large
+
+    service.max_queue = 11
+    asyncio.run(crowd())
 
 
 def test_a_request_that_could_never_fit_is_not_told_to_retry(service):
@@ -93,7 +135,7 @@ def test_a_slow_reader_holds_no_place(service):
 
 
 @pytest.mark.parametrize(
-    "where", ["jaxinfer.engine.engine.Engine.submit", "jaxinfer.service.replies.Reply.add"]
+    "where", ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.replies.Reply.add"]
 )
 def test_an_error_gives_every_place_back(service, monkeypatch, where):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -148,6 +190,34 @@ def test_waiting_work_is_bounded_and_a_hang_up_frees_its_share(service, monkeypa
 
     asyncio.run(fill())
     wait_until(lambda: not service.busy)
+
+
+def test_a_caller_that_fills_a_lane_of_workers_delays_another_by_one_call(service, monkeypatch):
+    monkeypatch.setattr(workers, "MAX_HELD_CALLS", 8)
+    turns, large = threading.Semaphore(0), b"x" * workers.LARGE_BYTES
+    busy = threading.Barrier(3)
+
+    def slow(_, first):
+        if first:
+            busy.wait(30)
+        assert turns.acquire(timeout=30)
+
+    async def both():
+        call = functools.partial(service.off_loop, caller=Caller(address="x"))
+        *backlog, refused = [asyncio.create_task(call(slow, large, i < 2)) for i in range(9)]
+        try:
+            with pytest.raises(QueueFullError):
+                await refused
+            busy.wait(30)
+            other = asyncio.create_task(call(len, large, caller=Caller(address="y")))
+            await asyncio.sleep(0)
+            turns.release()
+            assert await asyncio.wait_for(other, 20) == len(large)
+        finally:
+            turns.release(8)
+        await asyncio.gather(*backlog)
+
+    asyncio.run(both())
 
 
 def test_the_watchdog_fails_a_silent_engine_even_if_every_client_has_left(service):

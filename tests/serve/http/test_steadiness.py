@@ -173,7 +173,7 @@ def test_a_full_queue_is_a_429_before_any_event(start):
     with server.held() as reached:
         server.send(CHAT, body_for(CHAT, **LONG))
         assert reached.wait(30)
-        with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
+        with mock.patch.object(engine, "submit_all", wraps=engine.submit_all) as submit:
             half_fits = server.ask(
                 COMPLETIONS, body_for(COMPLETIONS, prompt=["a", "b"], stream=True)
             )
