@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from jaxinfer import LLM
+from jaxinfer.checkpoints import open_checkpoint
 
 TEXT = (
     "A lighthouse stands where the river meets the sea. Its keeper climbs 112 steps each evening, "
@@ -27,9 +28,10 @@ def oracle(model, dtype, ids):
 
 
 def main(model):
-    ids = transformers.AutoTokenizer.from_pretrained(model).encode(TEXT)
-    want = oracle(model, "float32", ids)
-    results = {"transformers bfloat16": oracle(model, "bfloat16", ids)}
+    folder = open_checkpoint(model).folder  # transformers fetches shards only by a listing.
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
+    want = oracle(folder, "float32", ids)
+    results = {"transformers bfloat16": oracle(folder, "bfloat16", ids)}
     for dtype in ("float32", "bfloat16"):
         with LLM(model, dtype=dtype, max_batch=1, max_context=256) as llm:
             results[f"jaxinfer {dtype}"] = llm.logits(ids)
