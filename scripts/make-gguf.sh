@@ -8,7 +8,8 @@
 # micromamba, and a Python (PYTHON, by default .venv's) that has the project's test dependencies.
 set -euo pipefail
 exec 3>&1 >&2
-python=${PYTHON:-$(dirname "$0")/../.venv/bin/python}
+root=$(dirname "$0")/..
+python=${PYTHON:-$root/.venv/bin/python}
 folder=${JAXINFER_TEST_GGUF:-${XDG_CACHE_HOME:-$HOME/.cache}/jaxinfer-gguf}
 (($#)) || set -- HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M MIXED
 model=$1
@@ -36,10 +37,9 @@ if [[ ! -d $folder/source ]]; then
 fi
 
 if [[ ! -e $stem-BF16.gguf ]]; then
-  snapshot=$("$python" -c 'import sys, huggingface_hub as hub
-print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))' "$model" \
-    config.json generation_config.json model.safetensors special_tokens_map.json \
-    tokenizer.json tokenizer_config.json)
+  snapshot=$(PYTHONPATH=$root "$python" -c 'import sys
+from jaxinfer.checkpoints import open_checkpoint
+print(open_checkpoint(sys.argv[1]).folder)' "$model")
   quietly "$python" "$folder/source/convert_hf_to_gguf.py" "$snapshot" --outtype bf16 \
     --outfile "$work/out.gguf"
   mv "$work/out.gguf" "$stem-BF16.gguf"

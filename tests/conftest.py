@@ -79,15 +79,6 @@ def smollm() -> Path:
     """The folder of SmolLM2-135M-Instruct. Without a hub, set JAXINFER_TEST_MODEL to a copy."""
     if folder := os.environ.get("JAXINFER_TEST_MODEL"):
         return Path(folder)
-    from huggingface_hub import snapshot_download
+    from jaxinfer.checkpoints import open_checkpoint
 
-    # Named one by one: the repository also holds exports and training logs.
-    files = [
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-        "special_tokens_map.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-    ]
-    return Path(snapshot_download(SMOLLM, allow_patterns=files))
+    return open_checkpoint(SMOLLM).folder

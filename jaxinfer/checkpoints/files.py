@@ -2,10 +2,11 @@
 
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxinfer.errors import CheckpointError
@@ -52,6 +53,12 @@ def size_of(file: BufferedReader) -> int:
     return size
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a name that is joined to a folder names something in that folder."""
+    path = PurePosixPath(name)
+    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with open_file(path) as file:
         data = file.read()
@@ -67,3 +74,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_optional_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file. A broken link is still an error."""
     return read_json(path) if os.path.lexists(path) else {}
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

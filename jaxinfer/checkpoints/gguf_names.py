@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from jaxinfer.checkpoints.files import stays_inside
 from jaxinfer.errors import CheckpointError
 
 _PART = re.compile(r"(.*)-(?!0{5})\d{5}-of-((?!0{5})\d{5})(\.gguf)", re.IGNORECASE)
@@ -27,6 +28,18 @@ def models_among(names: Iterable[str]) -> list[str]:
     """The first file of each model."""
     models = (n for n in names if is_gguf(n) and not _NOT_A_MODEL.search(PurePosixPath(n).name))
     return sorted({part_names(name)[0] for name in models})
+
+
+def likely_names(repository: str, tag: str | None) -> list[str]:
+    """What publishers would call the file, for a hub that does not list its files."""
+    if tag is not None and is_gguf(tag):
+        names = [tag]
+    else:
+        stem = re.sub(r"[-._]gguf$", "", repository.rpartition("/")[2], flags=re.IGNORECASE)
+        tags = [] if tag is None else [tag, tag.upper(), tag.lower()]
+        endings = [separator + each for each in tags for separator in "-."] or [""]
+        names = [f"{start}{end}.gguf" for start in (stem, stem.lower()) for end in endings]
+    return [name for name in dict.fromkeys(names) if stays_inside(name)]
 
 
 def choose(names: Iterable[str], tag: str | None, where: str) -> str:

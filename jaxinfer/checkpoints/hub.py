@@ -1,24 +1,39 @@
-"""Downloads from the Hugging Face hub. Its library settles tokens, caching and offline use."""
+"""One commit of a repository on the Hugging Face hub, kept in the hub library's cache.
 
-import logging
-from collections.abc import Iterable, Iterator
+Files are asked for by name, because many mirrors cannot list them. Downloads go by commit, so the
+cache's ref, which tells an offline start what commit to open, moves only when we move it.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property, partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+import huggingface_hub
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import hf_hub_download, repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from jaxinfer.checkpoints.files import Absent, Unavailable
-from jaxinfer.checkpoints.layouts import LAYOUTS, NATIVE, Layout
+from jaxinfer.checkpoints import hub_ranges
+from jaxinfer.checkpoints.files import open_file, write_atomically
+from jaxinfer.checkpoints.hub_errors import (
+    is_transient,
+    lacks_file,
+    one_line_errors,
+    reason,
+    status_of,
+    withholds_repository,
+)
+from jaxinfer.checkpoints.layouts import LAYOUTS
 from jaxinfer.checkpoints.quant_config import MODELOPT_FILE
-from jaxinfer.checkpoints.tensor_files import Wanted, read_index
-from jaxinfer.errors import CheckpointError
 
-_SMALL_FILES = [
-    *(name for layout in LAYOUTS for name in (layout.config, layout.index)),
+_LAYOUT_FILES = [name for layout in LAYOUTS for name in (layout.config, layout.index)]
+_OPTIONAL_FILES = [
     "generation_config.json",
     MODELOPT_FILE,
     "tokenizer.json",
@@ -27,118 +42,261 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-_PARALLEL_DOWNLOADS = 4
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
+_COMMIT = re.compile(r"\w[\w.-]*", re.ASCII)  # It names a folder. Not every mirror gives a hash.
+_PARALLEL_REQUESTS = 4
+_UNLISTED = "the hub lists no files; name a GGUF file in full, as owner/name:FILE.gguf"
 
-_locating = ContextVar("locating", default=False)
-# A GGUF repository has none of the small files, and the library would warn of that at each start.
-logging.getLogger("huggingface_hub._snapshot_download").addFilter(
-    lambda record: not (record.getMessage().startswith("No files matched") and _locating.get())
-)
+
+class Repository:
+    """Finds the commit that `revision` names. If the hub cannot say, the cache stands in for it.
+
+    `likely_files` may be in the repository. Some mirrors name the commit only for such a file.
+    """
+
+    def __init__(self, name: str, revision: str | None, likely_files: Sequence[str] = ()) -> None:
+        self.name = name
+        self._revision = revision or constants.DEFAULT_REVISION
+        self._failure: Exception | None = None  # Why only the cache is used.
+        self._known_file: str | None = None  # One that the hub has.
+        self._forbidden: set[str] = set()
+        with one_line_errors(name, self._revision):
+            cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+            self._root = cache / repo_folder_name(repo_id=name, repo_type="model")
+            self._offline_commit = self._read_ref()
+            self._commit = self._resolve([*(layout.config for layout in LAYOUTS), *likely_files])
+        self.folder = self._root / "snapshots" / self._commit
+        self._headers = self._root / ".jaxinfer-headers" / self._commit
+        if not self._weights_of(self._offline_commit):
+            self.keep_for_offline()
+
+    def keep_for_offline(self) -> None:
+        """Makes this the commit that the revision opens offline. Call it once it is complete."""
+        if self._offline_commit != self._commit:
+            self._offline_commit = self._commit
+            self._write_ref()
+
+    def has(self, file: str) -> bool:
+        """Without the hub, whether the file or its header is in the cache."""
+        if (self.folder / file).exists() or (self._headers / file).exists():
+            return True
+        marker = self._root / ".no_exist" / self._commit / file  # The library's own record.
+        if self._failure is not None or marker.exists():
+            return False
+        with one_line_errors(self.name, self._revision, file):
+            try:
+                return self._ask_for(file, marker, retry=False)
+            except errors.HfHubHTTPError as error:
+                if withholds_repository(error):
+                    raise
+                if self.listing:
+                    return file in self.listing
+                if status_of(error) == 403:  # What an object store says of a file that it lacks.
+                    self._forbidden.add(file)
+                    return False
+            except Exception:  # A dropped connection, which deserves another try too.
+                pass
+            return self._ask_for(file, marker, retry=True)
+
+    def fetch(self, files: Iterable[str]) -> None:
+        """Downloads those that are not in `folder` yet."""
+        pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
+        try:
+            list(pool.map(self._download, sorted(files)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # A large file would hold up Ctrl-C.
+
+    def fetch_small_files(self) -> None:
+        """Downloads whichever configs, indexes, tokenizer files and templates there are."""
+
+        def fetch_if_there(file: str) -> None:
+            if self.has(file):
+                self._download(file, _NoBar)
+
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(fetch_if_there, [*_LAYOUT_FILES, *_OPTIONAL_FILES]))
+        if not all((self.folder / n).exists() for n in ("tokenizer.json", "chat_template.jinja")):
+            fetch_if_there("tekken.json")  # It is large, and those two would win over it.
+
+    def open_header(self, path: Path) -> AbstractContextManager[BufferedReader]:
+        """Opens a file of `folder` to read its header, without downloading the rest."""
+        if path.exists():
+            return open_file(path)
+        file = path.relative_to(self.folder).as_posix()
+        return hub_ranges.open_remote(path, self._headers / file, partial(self._read_range, file))
+
+    @cached_property
+    def listing(self) -> list[str]:
+        """The commit's files. Empty if the hub does not list them."""
+        if self._failure is None:
+            with suppress(Exception):  # Mirrors fail here in every way, even with a web page.
+                if siblings := self._model_info(self._url_revision).siblings:
+                    return [sibling.rfilename for sibling in siblings]
+            with suppress(Exception):
+                return HfApi().list_repo_files(self.name, revision=self._url_revision)
+        return []
+
+    @property
+    def description(self) -> str:
+        """For an error that says what the repository lacks."""
+        if self._failure is not None:
+            return f"{self.name} (as cached, since {reason(self._failure)})"
+        if self.listing:
+            return self.name
+        return f"{self.name} (as far as is known, since {_UNLISTED})"
+
+    def downloaded_files(self) -> list[str]:
+        return _names_under(self.folder)
+
+    def files_with_headers(self) -> list[str]:
+        return _names_under(self._headers)
+
+    def notes(self) -> tuple[str, ...]:
+        """Lines for start-up about what may differ from a start with the whole repository."""
+        notes = []
+        if self._failure is not None and not constants.HF_HUB_OFFLINE:
+            notes.append(f"using the cached commit {self._commit}: {reason(self._failure)}")
+        if forbidden := ", ".join(sorted(self._forbidden.intersection(_OPTIONAL_FILES))):
+            notes.append(f"the hub answered 403 for these files, so they are not used: {forbidden}")
+        if self._failure is not None and (uncached := ", ".join(self._uncached_files())):
+            notes.append(f"these files are not in the hub cache, so they are not used: {uncached}")
+        return tuple(notes)
+
+    def _resolve(self, files: Sequence[str]) -> str:
+        """A busy hub is tried again only if the cache has no model to offer."""
+        cached = self._offline_commit or self._revision
+        weights = self._weights_of(cached)
+        files = [*files, *weights[:1]]
+        try:
+            try:
+                return self._ask_for_commit(files, retry=False)
+            except Exception as error:
+                if weights or not is_transient(error):
+                    raise
+            return self._ask_for_commit(files, retry=True)
+        except errors.RevisionNotFoundError:
+            raise
+        except Exception as error:
+            places = (self._root / kind / cached for kind in ("snapshots", ".jaxinfer-headers"))
+            if not (_COMMIT.fullmatch(cached) and any(place.is_dir() for place in places)):
+                raise
+            self._failure = error
+            return cached
+
+    def _ask_for_commit(self, files: Sequence[str], retry: bool) -> str:
+        """The reply for a file names the commit, on the hub itself even if there is no file."""
+        failures = []
+        for file in files:
+            try:
+                commit = self._head(file, self._revision, retry).commit_hash
+            except errors.HfHubHTTPError as error:
+                if withholds_repository(error) or isinstance(error, errors.RevisionNotFoundError):
+                    raise
+                if retry and is_transient(error):
+                    raise
+                if commit := error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT):
+                    return _checked(commit)
+                failures.append(error)
+            else:
+                self._known_file = file
+                return _checked(commit)
+        try:
+            return _checked(self._model_info(self._revision).sha)
+        except Exception:
+            if all(map(lacks_file, failures)):
+                raise ValueError(f"it has no config.json (HTTP 404), and {_UNLISTED}") from None
+            raise next(filter(is_transient, failures), failures[0]) from None
+
+    def _ask_for(self, file: str, marker: Path, retry: bool) -> bool:
+        try:
+            self._head(file, self._url_revision, retry)
+        except errors.HfHubHTTPError as error:
+            if not lacks_file(error):
+                raise
+            # A bare 404 may be a passing fault of a mirror, so it is not remembered.
+            if error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT):
+                with suppress(OSError):
+                    write_atomically(marker, b"")
+            return False
+        return True
+
+    @cached_property
+    def _url_revision(self) -> str:
+        """The commit, unless this is a mirror that serves files only under a branch's name."""
+        if self._known_file is not None and self._revision != self._commit:
+            try:
+                self._head(self._known_file, self._commit)
+            except errors.HfHubHTTPError as error:
+                if not is_transient(error):
+                    return self._revision
+        return self._commit
+
+    def _head(self, file: str, revision: str, retry: bool = False) -> Any:
+        url = hf_hub_url(self.name, file, revision=revision)
+        return get_hf_file_metadata(
+            url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=retry
+        )
+
+    def _model_info(self, revision: str) -> Any:
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        return HfApi().model_info(self.name, revision=revision, timeout=timeout)
+
+    def _download(self, file: str, bar: type[tqdm] | None = None) -> None:
+        if (self.folder / file).exists():
+            return
+        with one_line_errors(self.name, self._revision, file):
+            if self._failure is not None:
+                raise self._failure
+            try:
+                hf_hub_download(self.name, file, revision=self._url_revision, tqdm_class=bar)
+            finally:
+                if self._url_revision != self._commit:
+                    self._write_ref()  # A download by a branch's name has moved it.
+            if not (self.folder / file).exists():
+                raise ValueError(f"the hub sent it from another commit than {self._commit}")
+
+    def _read_range(self, file: str, start: int, count: int) -> tuple[int, bytes]:
+        with one_line_errors(self.name, self._revision, file):
+            if self._failure is not None:
+                raise self._failure
+            url = hf_hub_url(self.name, file, revision=self._url_revision)
+            return hub_ranges.read_range(url, start, count)
+
+    def _read_ref(self) -> str | None:
+        with suppress(OSError, UnicodeError):
+            return (self._root / "refs" / self._revision).read_text().strip() or None
+        return None
+
+    def _write_ref(self) -> None:
+        if self._offline_commit not in (None, self._revision):
+            with suppress(OSError):  # The cache may be read-only.
+                self.folder.mkdir(parents=True, exist_ok=True)  # `hf cache` expects a snapshot.
+                ref = self._root / "refs" / self._revision
+                write_atomically(ref, str(self._offline_commit).encode())
+
+    def _weights_of(self, commit: str | None) -> list[str]:
+        names = _names_under(self._root / "snapshots" / commit) if commit else []
+        return [name for name in names if name.lower().endswith(_WEIGHT_SUFFIXES)]
+
+    def _uncached_files(self) -> list[str]:
+        """Known only if the library has kept a listing, which its older versions never do."""
+        with suppress(Exception):
+            tree = huggingface_hub.get_cached_repo_tree(self.name, revision=self._commit)
+            return [f.path for f in tree if f.path in _OPTIONAL_FILES and not self.has(f.path)]
+        return []
 
 
 class _NoBar(tqdm):
-    """`snapshot_download` draws bars even when every file is already here."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
-def fetch_small_files(repo: str, revision: str | None) -> Path:
-    folder = locate(repo, revision, _SMALL_FILES)
-    chat = all((folder / name).exists() for name in ("tokenizer.json", "chat_template.jinja"))
-    if (folder / NATIVE.config).exists() and not chat:  # It is large, and seldom the only one.
-        locate(repo, folder.name, ["tekken.json"])
-    return folder
+def _checked(commit: str | None) -> str:
+    if commit is None or not _COMMIT.fullmatch(commit):
+        raise ValueError(f"{constants.ENDPOINT} names no commit; check HF_ENDPOINT and any proxy")
+    return commit
 
 
-def locate(repo: str, revision: str | None, files: Iterable[str] = ()) -> Path:
-    """Returns the snapshot's folder, which is named for its commit, with any of `files` in it."""
-    token = _locating.set(True)
-    try:
-        with one_line_errors(repo, revision):
-            found = snapshot_download(
-                repo, revision=revision, allow_patterns=[*files], tqdm_class=_NoBar
-            )
-    finally:
-        _locating.reset(token)
-    return Path(found)
-
-
-def header_cache(folder: Path) -> Path:
-    """Holds a folder for each file of this snapshot whose header was read without the file."""
-    return folder.parent.with_name(".jaxinfer-headers") / folder.name
-
-
-def list_files(repo: str, folder: Path) -> tuple[list[str], str]:
-    """The files of the snapshot's commit, and what to call the place that has them.
-
-    As for a download, the cache stands in for a hub that cannot be reached.
-    """
-    try:
-        with one_line_errors(repo, folder.name):
-            return HfApi().list_repo_files(repo, revision=folder.name), repo
-    except CheckpointError:
-        if not folder.is_dir():
-            raise
-    roots = (folder, header_cache(folder))
-    names = sorted(
-        {file.relative_to(root).as_posix() for root in roots for file in root.rglob("*")}
-    )
-    why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the hub did not list its files"
-    return names, f"{repo} (as cached, since {why})"
-
-
-def fetch_weights(repo: str, folder: Path, layout: Layout, wanted: Wanted = lambda _: True) -> None:
-    index = folder / layout.index
-    shards = set(read_index(index, wanted).values()) if index.exists() else {layout.single}
-    fetch_files(repo, folder, shards)
-
-
-def fetch_files(repo: str, folder: Path, names: Iterable[str]) -> None:
-    """Adds files of the same commit to a snapshot's folder."""
-
-    def fetch(name: str) -> None:
-        with one_line_errors(repo, folder.name, name):
-            hf_hub_download(repo, name, revision=folder.name)
-
-    missing = sorted(name for name in names if not (folder / name).exists())
-    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-    try:
-        list(pool.map(fetch, missing))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-@contextmanager
-def one_line_errors(repo: str, revision: str | None, file: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The library lets its HTTP client's own errors through.
-        kind = Absent if _lacks_file(error) else Unavailable
-        raise kind(_explain(error, repo, revision, file)) from error
-
-
-def _lacks_file(error: Exception) -> bool:
-    """The hub answered, and the repository has no such file."""
-    local = isinstance(error, errors.LocalEntryNotFoundError)
-    return isinstance(error, errors.EntryNotFoundError) and not local
-
-
-def _explain(error: Exception, repo: str, revision: str | None, file: str | None) -> str:
-    if isinstance(error, errors.GatedRepoError):
-        return f"{repo} is gated: accept its terms on the hub, then set HF_TOKEN"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no revision {revision!r}"
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-    if _lacks_file(error):
-        return f"{repo} has no {file}; only safetensors and GGUF weights are supported"
-    local = isinstance(error, errors.LocalEntryNotFoundError)
-    if local and constants.HF_HUB_OFFLINE:
-        reason = "it is not in the hub cache, and HF_HUB_OFFLINE is set"
-    else:
-        cause = error.__cause__ if local and error.__cause__ else error
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-    if file is None:
-        return f"{repo} is not a folder, and could not be fetched from the hub: {reason}"
-    return f"{file} of {repo} could not be fetched from the hub: {reason}"
+def _names_under(folder: Path) -> list[str]:
+    found = (path for path in folder.rglob("*") if os.path.exists(path))
+    return sorted(path.relative_to(folder).as_posix() for path in found)

@@ -5,17 +5,18 @@ What is read is kept beside the repository's snapshots, by commit, so it serves 
 
 import io
 import os
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, errors, get_hf_file_metadata
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-from jaxinfer.checkpoints.files import open_file, refuse_pointer
-from jaxinfer.checkpoints.hub import header_cache, one_line_errors
+from jaxinfer.checkpoints.files import refuse_pointer, write_atomically
+
+# From a start and a count to the file's size, and that many of its bytes or all that remain.
+RangeReader = Callable[[int, int], tuple[int, bytes]]
 
 # Most safetensors headers fit the first request. GGUF's hold a vocabulary, so requests then grow.
 _FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 22
@@ -23,22 +24,17 @@ _RETRIES = 2
 
 
 @contextmanager
-def open_header(repo: str, folder: Path, path: Path) -> Iterator[io.BufferedReader]:
-    """`path` is where the file lies, or would lie, in the snapshot `folder`."""
-    if path.exists():
-        with open_file(path) as file:
-            yield file
-    else:
-        remote: io.BufferedReader = io.BufferedReader(_HubFile(repo, folder, path))
-        with remote:
-            refuse_pointer(remote, path)
-            yield remote
+def open_remote(path: Path, cache: Path, read: RangeReader) -> Iterator[io.BufferedReader]:
+    """`path` is where the file would lie. The pieces that are read are kept under `cache`."""
+    remote: io.BufferedReader = io.BufferedReader(_HubFile(cache, read))
+    with remote:
+        refuse_pointer(remote, path)
+        yield remote
 
 
 class _HubFile(io.RawIOBase):
-    def __init__(self, repo: str, folder: Path, path: Path) -> None:
-        self._repo, self._folder = repo, folder
-        self._name = path.relative_to(folder).as_posix()
+    def __init__(self, cache: Path, read: RangeReader) -> None:
+        self._cache, self._read_range = cache, read
         self._position = self._start = 0
         self._size, self._piece = self._load(0, _FIRST_BYTES)
 
@@ -66,61 +62,59 @@ class _HubFile(io.RawIOBase):
         return len(data)
 
     def _load(self, start: int, count: int) -> tuple[int, bytes]:
-        """The file's size, and `count` of its bytes or all that remain."""
-        kept = header_cache(self._folder) / self._name / f"{start}+{count}"
+        kept = self._cache / f"{start}+{count}"
         with suppress(OSError):
             data = kept.read_bytes()
             size = int.from_bytes(data[:8], "little")
             if len(data) - 8 == min(count, size - start) > 0:
                 return size, data[8:]
-        with one_line_errors(self._repo, self._folder.name, self._name):
-            url = hf_hub_url(self._repo, self._name, revision=self._folder.name)
-            size, piece = _fetch(url, start, count)
+        size, piece = self._read_range(start, count)
         with suppress(OSError):  # A read-only cache costs only another request.
-            self._folder.mkdir(parents=True, exist_ok=True)  # Offline, this stands for the commit.
-            _write_atomically(kept, size.to_bytes(8, "little") + piece)
+            write_atomically(kept, size.to_bytes(8, "little") + piece)
         return size, piece
 
 
-def _fetch(url: str, start: int, count: int) -> tuple[int, bytes]:
-    wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+def read_range(url: str, start: int, count: int) -> tuple[int, bytes]:
+    """If a mirror ignores the range, refuses it or sends another, the file is read up to it."""
+    try:
+        return _get(url, start, count, {"Range": f"bytes={start}-{start + count - 1}"})
+    except (errors.HfHubHTTPError, ValueError):
+        return _get(url, start, count, {})
+
+
+def _get(url: str, start: int, count: int, headers: dict[str, str]) -> tuple[int, bytes]:
     with http_stream_backoff(
         "GET",
         url,
-        headers=build_hf_headers() | wanted,
+        headers=build_hf_headers() | {"Accept-Encoding": "identity"} | headers,
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
         max_retries=_RETRIES,
     ) as response:
-        if response.status_code == 416 and start == 0:  # Only an empty file has no first byte.
-            return 0, b""
         hf_raise_for_status(response)
         position, size = _extent(response)
-        end, piece = min(start + count, size), bytearray()
-        # A mirror may ignore the range. Leaving this block hangs up on the rest of the file.
-        for chunk in response.iter_bytes() if position <= start else ():
-            piece += chunk[max(0, start - position) : end - position]
+        if size is None:
+            size = get_hf_file_metadata(url).size
+        if position > start or (size is None and response.status_code == 206):
+            raise ValueError("the server sent a range that cannot be used")
+        end, piece = start + count, bytearray()
+        for chunk in response.iter_bytes():
+            piece += chunk[max(0, start - position) : max(0, end - position)]
             position += len(chunk)
-            if position > end:
-                break
-    if len(piece) != end - start:
-        raise ValueError(f"the server did not send bytes {start:,} to {end:,}")
+            if position > end and size is not None:
+                break  # Leaving this block hangs up on the rest of the file.
+    size = position if size is None else size
+    if len(piece) != min(end, size) - start:
+        raise ValueError(f"the server did not send bytes {start:,} to {min(end, size):,}")
     return size, bytes(piece)
 
 
-def _extent(response: Any) -> tuple[int, int]:
-    """The place in the file of the reply's first byte, and the file's size."""
+def _extent(response: Any) -> tuple[int, int | None]:
+    """The place in the file of the reply's first byte, and the file's size if the reply says."""
+    headers = response.headers
     if response.status_code == 206:
-        span, _, size = response.headers.get("Content-Range", "").partition("/")
+        span, _, size = headers.get("Content-Range", "").partition("/")
         first = span.removeprefix("bytes ").partition("-")[0]
     else:
-        first, size = "0", response.headers.get("Content-Length", "")
-    if not (first.isdigit() and size.isdigit()):
-        raise ValueError("the server did not give the file's size")
-    return int(first), int(size)
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
-    temporary.write_bytes(data)
-    temporary.replace(path)
+        compressed = headers.get("Content-Encoding", "identity") != "identity"
+        first, size = "0", "" if compressed else headers.get("Content-Length", "")
+    return int(first), int(size) if size.isdigit() else None

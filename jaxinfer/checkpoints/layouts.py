@@ -1,7 +1,7 @@
 """The two ways to name the files of a safetensors folder. A repository may hold both."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,20 +19,25 @@ class Layout:
     def index(self) -> str:
         return f"{self.stem}.safetensors.index.json"
 
+    def has_weights_in(self, folder: Path) -> bool:
+        return any(folder.glob(f"{self.stem}*.safetensors"))
+
 
 TRANSFORMERS, NATIVE = Layout("config.json", "model"), Layout("params.json", "consolidated")
 LAYOUTS = (TRANSFORMERS, NATIVE)
 
 
-def layout_with_weights(folder: Path, on_hub: Collection[str] = ()) -> Layout | None:
+def layout_with_weights(
+    folder: Path, on_hub: Callable[[str], bool] = lambda _: False
+) -> Layout | None:
     """Of two, the one whose shards are here, or else transformers'."""
     whole = [
         layout
         for layout in LAYOUTS
         if os.path.lexists(folder / layout.config)
-        if any(n in on_hub or os.path.lexists(folder / n) for n in (layout.single, layout.index))
+        if any(os.path.lexists(folder / n) or on_hub(n) for n in (layout.index, layout.single))
     ]
-    return min(whole, key=lambda it: not any(folder.glob(f"{it.stem}*.safetensors")), default=None)
+    return min(whole, key=lambda it: not it.has_weights_in(folder), default=None)
 
 
 def layout_with_config(folder: Path) -> Layout | None:

@@ -1,6 +1,5 @@
 """From a model's name to its checkpoint: on disk or on the hub, safetensors or GGUF."""
 
-import functools
 import os
 import re
 from pathlib import Path
@@ -37,7 +36,10 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
             raise OptionError(f"revision applies to a hub id, but {place} is a {kind}")
         return _open_local(model, path.absolute(), tag, weights)
     if _HUB_ID.fullmatch(place) and (tag or not place.lower().endswith(_FILE_SUFFIXES)):
-        return _open_hub(model, place, tag, revision, weights)
+        # Slow to import, and a folder does not need it.
+        from jaxinfer.checkpoints.hub_opening import open_hub
+
+        return open_hub(model, place, tag, revision, weights)
     if is_gguf(place):
         raise CheckpointError(f"there is no file {place!r}")
     hint = "" if "/" in model else ", and a hub id has the form owner/name"
@@ -49,7 +51,11 @@ def with_weights(headers: Checkpoint, revision: str | None) -> Checkpoint:
     if isinstance(headers, GgufCheckpoint) and os.path.isfile(headers.source):
         warn_of_sampling(headers.metadata)
         return headers  # It lacks nothing, and its vocabulary takes a second to read.
-    return open_checkpoint(headers.source, revision)
+    whole = open_checkpoint(headers.source, revision)
+    if not os.path.isabs(whole.source) and whole.folder != headers.folder:
+        # Its tokenizer has been read already, from the other commit.
+        raise CheckpointError(f"the commit of {whole.source} changed during start-up; start again")
+    return whole
 
 
 def _open_local(model: str, path: Path, tag: str | None, weights: bool) -> Checkpoint:
@@ -76,31 +82,3 @@ def _holds_gguf(folder: Path) -> bool:
     if layout_with_weights(folder):
         return False
     return bool(models_among(file.name for file in folder.glob("*")))
-
-
-def _open_hub(
-    model: str, repo: str, tag: str | None, revision: str | None, weights: bool
-) -> Checkpoint:
-    # Slow to import, and a folder does not need them.
-    from jaxinfer.checkpoints import hub, hub_ranges
-
-    folder = hub.fetch_small_files(repo, revision) if tag is None else hub.locate(repo, revision)
-    opener = functools.partial(hub_ranges.open_header, repo, folder)
-    # This saves a request. A single file has no index, so only the list of files shows it.
-    here = layout_with_weights(folder)
-    settled = tag is None and here is not None and here == layout_with_config(folder)
-    names, where = ([], repo) if settled else hub.list_files(repo, folder)
-    layout = layout_with_weights(folder, names)
-    if layout is None and not models_among(names):
-        layout = layout_with_config(folder)
-    if tag is None and layout:
-        fetch = functools.partial(hub.fetch_weights, repo, folder, layout)
-        return open_safetensors(model, model, folder, layout, weights, fetch, opener)
-    if tag is None and not models_among(names):
-        raise CheckpointError(f"{where} has no config.json and no GGUF model")
-    parts = part_names(choose(names, tag, where))
-    if absent := [name for name in parts if name not in names]:
-        raise CheckpointError(f"{where} lacks {absent[0]}, a part of a split model")
-    if weights:
-        hub.fetch_files(repo, folder, parts)
-    return open_gguf(model, model, folder / parts[0], weights, opener)

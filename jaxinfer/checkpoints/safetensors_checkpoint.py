@@ -2,16 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from jaxinfer.checkpoints.experts import Lacking, Tensors
 from jaxinfer.checkpoints.families.family import Head, Spelling, Values
-from jaxinfer.checkpoints.files import Absent, Opener, open_file, read_json, read_optional_json
+from jaxinfer.checkpoints.files import Absent, read_json, read_optional_json
 from jaxinfer.checkpoints.hf_config import family_of, parse_config, promises_vision, text_settings
 from jaxinfer.checkpoints.kv_scales import has_kv_scales, settle_kv_scales, without_kv_scales
 from jaxinfer.checkpoints.layouts import Layout
@@ -19,10 +19,14 @@ from jaxinfer.checkpoints.presenting import as_packed, present
 from jaxinfer.checkpoints.quant_config import QuantConfig, read_quant_config
 from jaxinfer.checkpoints.renaming import Names
 from jaxinfer.checkpoints.settings import flag
-from jaxinfer.checkpoints.tensor_files import Wanted, check_types, find_listed, find_tensors
+from jaxinfer.checkpoints.tensor_files import Wanted, check_types
+from jaxinfer.checkpoints.weight_files import WeightFiles
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import MtpConfig
+
+if TYPE_CHECKING:
+    from jaxinfer.checkpoints.hub import Repository
 
 logger = logging.getLogger("jaxinfer")
 
@@ -40,40 +44,13 @@ class SafetensorsCheckpoint(Checkpoint):
         return as_packed(self.names.theirs(name), {t.name: t for t in self.tensors.values()})
 
 
-@dataclass(frozen=True)
-class _Files:
-    """The trunk's are found apart from the head's, so a bad shard of the head spoils only that."""
-
-    folder: Path
-    layout: Layout
-    opener: Opener
-    fetch: Callable[[Wanted], None] | None
-
-    def find(self, wanted: Wanted) -> Tensors:
-        if self.fetch is not None:
-            self.fetch(wanted)
-        return find_tensors(self.folder, self.layout, self.opener, wanted)
-
-    def under(self, roots: tuple[str, ...], found: Tensors) -> Tensors:
-        """Some exporters list a head's shard in an index, beside a model's single file."""
-
-        def elsewhere(name: str) -> bool:
-            return name.startswith(roots) and name not in found
-
-        if self.fetch is not None:
-            self.fetch(elsewhere)
-        more = find_listed(self.folder, self.layout, self.opener, elsewhere)
-        return check_types({n: t for n, t in (more | found).items() if n.startswith(roots)})
-
-
 def open_safetensors(
     model: str,
     source: str,
     folder: Path,
     layout: Layout,
     weights: bool,
-    fetch_weights: Callable[[Wanted], None] | None = None,
-    opener: Opener = open_file,
+    repository: "Repository | None" = None,
 ) -> Checkpoint:
     config_file, generation_file = folder / layout.config, folder / "generation_config.json"
     raw = read_json(config_file)
@@ -86,7 +63,7 @@ def open_safetensors(
 
     family = family_of(raw, config_file)
     spelling, drafting = family.spelling, tuple(family.head.spelling.roots if family.head else ())
-    files = _Files(folder, layout, opener, fetch_weights if weights else None)
+    files = WeightFiles(folder, layout, repository, download=weights)
     found, absence = _find(files, lambda name: not name.startswith(drafting), weights, quant)
     notes = _skipped(found, spelling, promises_vision(raw))
     if absence:
@@ -109,9 +86,19 @@ def open_safetensors(
         return trunk
 
     def head() -> Checkpoint | None:
-        return _head(trunk, kind, {} if absence else files.under(drafting, found), text, quant)
+        stored = {} if absence else _head_tensors(files, drafting, found)
+        return _head(trunk, kind, stored, text, quant)
 
     return mtp.with_head(trunk, config_file, head)
+
+
+def _head_tensors(files: WeightFiles, roots: tuple[str, ...], found: Tensors) -> Tensors:
+    """Found apart from the trunk's, so that a bad shard of the head spoils only the head.
+
+    Some exporters list a head's shard in an index, beside a model's single file.
+    """
+    more = files.find_listed(lambda name: name.startswith(roots) and name not in found)
+    return check_types({n: t for n, t in (more | found).items() if n.startswith(roots)})
 
 
 def _head(
@@ -146,7 +133,7 @@ def _presented(
 
 
 def _find(
-    files: _Files, wanted: Wanted, needed: bool, quant: QuantConfig
+    files: WeightFiles, wanted: Wanted, needed: bool, quant: QuantConfig
 ) -> tuple[Tensors, Absent | None]:
     try:
         return files.find(wanted), None

@@ -11,13 +11,21 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from jaxinfer.checkpoints.files import Absent, Opener, Unusable, open_file, read_json, size_of
+from jaxinfer.checkpoints.files import (
+    Absent,
+    Opener,
+    Unusable,
+    open_file,
+    read_json,
+    size_of,
+    stays_inside,
+)
 from jaxinfer.checkpoints.layouts import Layout
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.errors import CheckpointError
@@ -47,18 +55,13 @@ class _OfUnknownType(StoredTensor):
     code: str
 
 
-def find_tensors(
-    folder: Path, layout: Layout, opener: Opener = open_file, wanted: Wanted = lambda _: True
+def find_in_single(
+    folder: Path, layout: Layout, opener: Opener, wanted: Wanted
 ) -> dict[str, StoredTensor]:
-    """Reads and checks the header of each file that has a wanted tensor, and returns all it has.
-
-    As in transformers, a single file wins over an index.
-    """
-    if os.path.lexists(folder / layout.single) or not os.path.lexists(folder / layout.index):
-        if opener is open_file and not os.path.lexists(folder / layout.single):
-            raise _no_weights(folder, layout)
-        return check_types(_read_header(folder / layout.single, opener), wanted)
-    return find_listed(folder, layout, opener, wanted)
+    """Reads and checks the header of a model's only file, and returns all that it has."""
+    if opener is open_file and not os.path.lexists(folder / layout.single):
+        raise _no_weights(folder, layout)
+    return check_types(_read_header(folder / layout.single, opener), wanted)
 
 
 def check_types(
@@ -74,9 +77,7 @@ def check_types(
 def find_listed(
     folder: Path, layout: Layout, opener: Opener, wanted: Wanted
 ) -> dict[str, StoredTensor]:
-    """The same by the index alone, if there is one."""
-    if not os.path.lexists(folder / layout.index):
-        return {}
+    """The same for each shard in which the index places a wanted tensor."""
     shard_of = read_index(folder / layout.index, wanted)
     # Those that are here come first, so that an absent shard cannot hide a damaged one.
     shards = sorted(set(shard_of.values()), key=lambda s: (not os.path.exists(folder / s), s))
@@ -98,14 +99,9 @@ def read_index(path: Path, wanted: Wanted = lambda _: True) -> dict[str, str]:
     if not isinstance(shard_of, dict) or not shard_of:
         raise CheckpointError(f"{path} has no weight_map")
     for shard in shard_of.values():
-        if not isinstance(shard, str) or not _stays_inside(shard):
+        if not isinstance(shard, str) or not stays_inside(shard):
             raise CheckpointError(f"{path} names {shard!r}, which is not a file in its folder")
     return {name: shard for name, shard in shard_of.items() if wanted(name)}
-
-
-def _stays_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
 
 
 def _no_weights(folder: Path, layout: Layout) -> Absent:

@@ -1,21 +1,23 @@
 """From a drafter's name to its checkpoint: a block drafter, or else a small model."""
 
-import functools
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.drafters.config import is_drafter, parse_drafter
 from jaxinfer.checkpoints.drafters.tensors import as_published, present
-from jaxinfer.checkpoints.files import Absent, Opener, open_file, read_json, read_optional_json
+from jaxinfer.checkpoints.files import Absent, read_json, read_optional_json
 from jaxinfer.checkpoints.layouts import TRANSFORMERS
 from jaxinfer.checkpoints.opening import open_checkpoint
 from jaxinfer.checkpoints.quant_config import read_quant_config
-from jaxinfer.checkpoints.tensor_files import find_tensors
+from jaxinfer.checkpoints.weight_files import WeightFiles
 from jaxinfer.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from jaxinfer.checkpoints.hub import Repository
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[^@]+)?(?:@(.+))?", re.ASCII)  # Tag, then revision.
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
@@ -45,14 +47,14 @@ def open_drafter(name: str, *, weights: bool = True) -> Checkpoint:
     repo, tag, revision = match.groups()
     if not (tag or os.path.lexists(repo) or repo.lower().endswith(_FILE_SUFFIXES)):
         # Slow to import, and a folder does not need them.
-        from jaxinfer.checkpoints import hub, hub_ranges
+        from jaxinfer.checkpoints import gguf_names, hub, hub_opening
 
-        folder = hub.fetch_small_files(repo, revision)
-        if _holds_drafter(folder):
-            _refuse_mask(name, _MASK_FILE in hub.list_files(repo, folder)[0])
-            fetch = functools.partial(hub.fetch_weights, repo, folder, TRANSFORMERS)
-            opener = functools.partial(hub_ranges.open_header, repo, folder)
-            return _open_block(name, name, folder, weights, fetch, opener)
+        repository = hub.Repository(repo, revision, gguf_names.likely_names(repo, None))
+        repository.fetch_small_files()
+        if _holds_drafter(repository.folder):
+            _refuse_mask(name, repository.has(_MASK_FILE))
+            opened = _open_block(name, name, repository.folder, weights, repository)
+            return hub_opening.finish(opened, repository, weights)
     return open_checkpoint(repo + (tag or ""), revision, weights=weights)
 
 
@@ -69,22 +71,15 @@ def _refuse_mask(name: str, found: bool) -> None:
 
 
 def _open_block(
-    name: str,
-    source: str,
-    folder: Path,
-    weights: bool,
-    fetch_weights: Callable[[], None] | None = None,
-    opener: Opener = open_file,
+    name: str, source: str, folder: Path, weights: bool, repository: "Repository | None" = None
 ) -> Checkpoint:
     path = folder / TRANSFORMERS.config
     raw = read_json(path)
     # An unsupported drafter is refused here, before its download.
     config, quant = parse_drafter(raw, path), read_quant_config(path, raw)
-    if weights and fetch_weights is not None:
-        fetch_weights()
     empty = BlockCheckpoint(name, source, folder, config.body, {}, frozenset(), {}, drafter=config)
     try:
-        stored = find_tensors(folder, TRANSFORMERS, opener)
+        stored = WeightFiles(folder, TRANSFORMERS, repository, download=weights).find()
     except Absent as error:
         if weights:
             raise

@@ -1,13 +1,8 @@
 """Runs the real hub client against a small hub on the loopback interface."""
 
-import hashlib
 import json
 import re
 import shutil
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -26,91 +21,15 @@ from tests.support.family_layouts import (
     write_with_head_apart,
 )
 from tests.support.gguf_files import write_gguf
+from tests.support.hub import REPO, serving_hub
 from tests.support.quantised_checkpoints import write_quantised
-
-REPO, COMMIT = "owner/tiny", "c0ffee".ljust(40, "0")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        files = self.server.files
-        self.server.requests.append(self.path)
-        match unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]:
-            case ["storage", *path]:
-                self.reply_with_range(files["/".join(path)])
-            case _ if self.server.token not in (None, self.headers["Authorization"]):
-                self.reply(401, error="RepoNotFound")
-            case ["owner", "gated", *_]:
-                self.reply(403, error="GatedRepo")
-            case ["owner", name, *_] if name != "tiny":
-                self.reply(404, error="RepoNotFound")
-            case [_, _, _, revision, *_] if revision not in ("main", "v1", COMMIT):
-                self.reply(404, error="RevisionNotFound")
-            case [_, _, "revision", _]:
-                siblings = [{"rfilename": name} for name in files]
-                self.reply(200, {"id": REPO, "sha": COMMIT, "siblings": siblings})
-            case [_, _, "tree", *_]:
-                sizes = {name: len(data) for name, data in files.items()}
-                tree = [{"type": "file", "path": n, "size": sizes[n], "oid": "0"} for n in files]
-                self.reply(200, tree)
-            case [_, _, "resolve", _, *path] if (name := "/".join(path)) in files:
-                if self.headers["Range"]:  # The real hub sends large files from another host.
-                    self.reply(302, Location=f"/storage/{name}")
-                else:
-                    self.server.fetched.add(name)
-                    self.reply(200, files[name])
-            case _:
-                self.reply(404, error="EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def reply_with_range(self, data):
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-        part = data[first : last + 1]
-        self.server.ranged_bytes += len(part)
-        if not self.server.honours_ranges:
-            with suppress(ConnectionError):  # The client hangs up once it has enough.
-                self.reply(200, data)
-        elif not part:
-            self.reply(416)
-        else:
-            span = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
-            self.reply(206, part, **{"Content-Range": span})
-
-    def reply(self, status, body=b"", error="", **headers):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in {"X-Error-Code": error, **headers}.items():
-            self.send_header(name, value)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    folder = write_tiny(tmp_path / "repo", "qwen2", shards=2)
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-    server.fetched, server.requests, server.ranged_bytes = set(), [], 0
-    server.honours_ranges, server.token = True, None
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    url = f"http://127.0.0.1:{server.server_port}"
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving_hub(tmp_path / "hub", monkeypatch) as server:
+        server.offer(write_tiny(tmp_path / "repo", "qwen2", shards=2))
+        yield server
 
 
 def test_only_the_files_needed_are_fetched_and_they_then_serve_offline(hub, monkeypatch, capsys):
@@ -133,15 +52,11 @@ def test_only_the_files_needed_are_fetched_and_they_then_serve_offline(hub, monk
     assert open_checkpoint(REPO, "v1") == online
 
 
-def offer(hub, folder):
-    hub.files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
-
-
 def test_a_head_is_read_from_headers_and_its_shard_can_be_missing(hub, tmp_path):
     model = read_folder(write_family(tmp_path / "a", "qwen3_5", mtp=True))
     folder = write_with_head_apart(tmp_path / "b", *model)
     local = open_checkpoint(str(folder)).mtp
-    offer(hub, folder)
+    hub.offer(folder)
     remote = open_checkpoint(REPO, weights=False).mtp
     assert (remote.drafter, described(remote)) == (local.drafter, described(local))
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
@@ -161,15 +76,15 @@ def described(checkpoint):
     return checkpoint.config, checkpoint.kv_dtype, tensors
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
+@pytest.mark.parametrize("ranges", ["honoured", "ignored"])
 @pytest.mark.parametrize("layout", ["sharded", "mixed", "fp8_modelopt"])
 def test_headers_are_read_without_weights_and_then_serve_offline(
-    hub, tmp_path, monkeypatch, layout, honours_ranges
+    hub, tmp_path, monkeypatch, layout, ranges
 ):
     folder = tmp_path / "repo"
     if layout != "sharded":
-        offer(hub, folder := write_quantised(tmp_path / layout, layout).folder)
-    hub.honours_ranges = honours_ranges
+        hub.offer(folder := write_quantised(tmp_path / layout, layout).folder)
+    hub.ranges = ranges
     planned = open_checkpoint(REPO, "v1", weights=False)
     assert planned.tensors and described(planned) == described(open_checkpoint(str(folder)))
     shards = {name for name in hub.files if name.endswith(".safetensors")}
@@ -181,7 +96,15 @@ def test_headers_are_read_without_weights_and_then_serve_offline(
     assert open_checkpoint(REPO, "v1") == planned
     hub.requests.clear()
     assert open_checkpoint(REPO, "v1", weights=False) == planned
-    assert hub.requests == [f"/api/models/{REPO}/revision/v1"]
+    assert hub.requests == [f"/{REPO}/resolve/v1/config.json"]
+
+
+@pytest.mark.parametrize("ranges", ["refused", "unsized"])
+def test_headers_are_read_from_a_mirror_that_refuses_ranges_or_gives_no_size(hub, tmp_path, ranges):
+    hub.ranges = ranges
+    planned = open_checkpoint(REPO, weights=False)
+    assert planned.tensors
+    assert described(planned) == described(open_checkpoint(str(tmp_path / "repo")))
 
 
 def test_a_damaged_copy_of_a_header_is_fetched_again(hub, tmp_path):
@@ -196,7 +119,7 @@ def test_only_an_unquantised_model_is_planned_without_its_headers(hub, tmp_path,
     hub.files = {"config.json": hub.files["config.json"]}
     assert open_checkpoint(REPO, weights=False).tensors == {}
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another"))
-    offer(hub, write_quantised(tmp_path / "fp8", "fp8_modelopt").folder)
+    hub.offer(write_quantised(tmp_path / "fp8", "fp8_modelopt").folder)
     del hub.files["model.safetensors"]
     with pytest.raises(CheckpointError, match=r"has no model\.safetensors.*quantised"):
         open_checkpoint(REPO, weights=False)
@@ -262,7 +185,7 @@ def test_a_shipped_shape_stands_in_for_the_hub_but_not_for_a_refused_model(
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert "shipped shape" in estimate_model(REPO, {}, device="h100")["notes"][0]
-    offer(hub, write_quantised(tmp_path / "fp8", "fp8_modelopt").folder)
+    hub.offer(write_quantised(tmp_path / "fp8", "fp8_modelopt").folder)
     weights = hub.files.pop("model.safetensors")
     if fault == "GPTQ":
         hub.files["hf_quant_config.json"] = b'{"quant_method": "gptq"}'
@@ -277,7 +200,7 @@ def gguf_hub(hub, tmp_path):
     root = tmp_path / "gguf"
     write_gguf(root / "Q4_K_M" / "tiny-Q4_K_M.gguf", parts=2)
     write_gguf(root / "tiny.Q8_0.gguf", "qwen3")
-    offer(hub, root)
+    hub.offer(root)
     hub.files |= {"mmproj-Q8_0.gguf": b"", "tiny-Q4_K_S.gguf": b"", "README.md": b""}
     return hub
 
@@ -292,17 +215,17 @@ def test_a_tag_fetches_only_its_parts_and_they_then_serve_offline(gguf_hub, monk
         open_checkpoint(f"{REPO}:Q8_0", "v1")
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
+@pytest.mark.parametrize("ranges", ["honoured", "ignored"])
 def test_gguf_headers_are_read_without_weights_and_then_serve_offline(
-    hub, tmp_path, monkeypatch, caplog, honours_ranges
+    hub, tmp_path, monkeypatch, caplog, ranges
 ):
     words = {"tokenizer.ggml.tokens": [f"word {number}" for number in range(20_000)]}
     slowed = {"rope_freqs.weight": np.repeat(np.float32([1, 8]), 16)}  # Stored after all weights.
     path = write_gguf(
         tmp_path / "gguf" / "m-F32.gguf", types=["F32"], parts=2, metadata=words, tensors=slowed
     )
-    offer(hub, path.parent)
-    hub.honours_ranges = honours_ranges
+    hub.offer(path.parent)
+    hub.ranges = ranges
     planned, local = open_checkpoint(f"{REPO}:F32", weights=False), open_checkpoint(str(path))
     assert described(planned) == described(local) and planned.config.rope_scaling
     assert planned.metadata == local.metadata

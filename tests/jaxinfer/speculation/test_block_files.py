@@ -255,7 +255,7 @@ def test_a_drafter_on_the_hub_opens_at_a_revision_and_by_its_headers(hub, tmp_pa
     np.testing.assert_array_equal(fetched.read("fc.weight"), read_files(folder)[1]["fc.weight"])
     with pytest.raises(CheckpointError, match="has no revision 'v2'"):
         open_drafter(f"{REPO}@v2")
-    hub.files["mask_embedding.pt"] = b""
+    hub.files["mask_embedding.pt"], hub.commit = b"", "1" * 40
     with pytest.raises(CheckpointError, match=r"mask_embedding\.pt"):
         open_drafter(REPO)
 

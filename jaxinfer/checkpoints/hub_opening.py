@@ -1,0 +1,62 @@
+"""Opens a model on the hub, safetensors or GGUF."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from jaxinfer.checkpoints.checkpoint import Checkpoint
+from jaxinfer.checkpoints.gguf_checkpoint import open_gguf
+from jaxinfer.checkpoints.gguf_names import choose, likely_names, models_among, part_names
+from jaxinfer.checkpoints.hub import Repository
+from jaxinfer.checkpoints.layouts import layout_with_config, layout_with_weights
+from jaxinfer.checkpoints.safetensors_checkpoint import open_safetensors
+from jaxinfer.errors import CheckpointError
+
+
+def open_hub(
+    model: str, name: str, tag: str | None, revision: str | None, weights: bool
+) -> Checkpoint:
+    repository = Repository(name, revision, likely_names(name, tag))
+    folder, layout = repository.folder, None
+    if tag is None:
+        repository.fetch_small_files()
+        layout = layout_with_weights(folder, repository.has)
+    names = [] if layout else _gguf_candidates(repository, tag)
+    if tag is None and not models_among(names):
+        if not (layout := layout or layout_with_config(folder)):
+            raise CheckpointError(f"{repository.description} has no config.json and no GGUF model")
+        opened = open_safetensors(model, model, folder, layout, weights, repository)
+    else:
+        parts = _gguf_parts(repository, names, tag)
+        if weights:
+            repository.fetch(parts)
+        opened = open_gguf(model, model, folder / parts[0], weights, repository.open_header)
+    return finish(opened, repository, weights)
+
+
+def finish(opened: Checkpoint, repository: Repository, weights: bool) -> Checkpoint:
+    """Only a commit whose weights are here and sound replaces the one that opens offline."""
+    if weights:
+        repository.keep_for_offline()
+    return replace(opened, notes=(*opened.notes, *repository.notes()))
+
+
+def _gguf_candidates(repository: Repository, tag: str | None) -> list[str]:
+    """The files among which the tag chooses."""
+    likely = likely_names(repository.name, tag)
+    if tag and tag in likely and models_among([tag]) and repository.has(tag):
+        return [tag]
+    if repository.listing:
+        return repository.listing
+    downloaded = repository.downloaded_files()
+    with suppress(CheckpointError):  # Headers that `plan` has read must not make it ambiguous.
+        return [choose(downloaded, tag, repository.name)]
+    found = next(([name] for name in likely if repository.has(name)), [])
+    return [*downloaded, *repository.files_with_headers(), *found]
+
+
+def _gguf_parts(repository: Repository, names: list[str], tag: str | None) -> list[str]:
+    where = repository.name if names == [tag] else repository.description
+    parts = part_names(choose(names, tag, where))
+    if absent := next((name for name in parts if not repository.has(name)), None):
+        raise CheckpointError(f"{where} lacks {absent}, a part of a split model")
+    return parts
