@@ -92,6 +92,7 @@ class Job:
         output, tally = self._order.output, self._tally
         self._length = output_file.count_records(output, self._file.tag, tally)
         if tally.done == tally.total and self._length == self._seen[0]:
+            self._refuse_only_failures()
             raise Finished(f"{output}: {progress.counts(tally)}; there is nothing left to do")
         progress.say(f"{output}: resuming with {progress.counts(tally)}")
         if self._file.software != software:
@@ -120,10 +121,19 @@ class Job:
                 raise
             finally:
                 writer.sync()
+            writer.check_records(file.tag, tally)
         if tally.done < tally.total:
             raise JobError(f"{progress.counts(tally)}; the same command tries the rest again")
+        self._refuse_only_failures()
         took = timedelta(seconds=round(pace.seconds))
         progress.say(f"{order.output}: {progress.counts(tally)}, in {took}")
+
+    def _refuse_only_failures(self) -> None:
+        if (tally := self._tally).failed == tally.total:
+            raise JobError(
+                f"every request failed ({tally.failed:,} of {tally.total:,}), and the records in "
+                f"{self._order.output} say why; {_START_AFRESH}"
+            )
 
     def _look_at_output(self) -> output_file.Stamp:
         output = self._order.output

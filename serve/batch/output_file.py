@@ -77,6 +77,8 @@ def count_records(path: Path, tag: str, tally: Tally) -> int:
 
 
 class Writer:
+    """The lock does not keep other programs from the file, so it is checked before each record."""
+
     def __init__(self, path: Path, descriptor: int, length: int) -> None:
         self._path = path
         self._descriptor = descriptor
@@ -86,17 +88,41 @@ class Writer:
     def add(self, record: records.Record) -> None:
         """Unbuffered. If the whole line cannot be written, none of it stays."""
         data = memoryview(wire.encode(record) + b"\n")
+        self.check()
         with file_errors("write", self._path, RESUME):
             try:
                 written = 0
                 while written < len(data):
-                    # At its own offset, so that it never lands after part of a line that failed.
-                    written += os.pwrite(self._descriptor, data[written:], self._length + written)
+                    written += os.write(self._descriptor, data[written:])
             except OSError:
                 with contextlib.suppress(OSError):
                     os.ftruncate(self._descriptor, self._length)
                 raise
         self._length += len(data)
+
+    def check(self) -> None:
+        """Raises unless the path still names this file, at the length that we gave it."""
+        with file_errors("write", self._path, RESUME):
+            ours = os.fstat(self._descriptor)
+            if not self._path.exists():
+                raise self._changed("removed or moved")
+            if not os.path.samestat(ours, self._path.stat()):
+                raise self._changed("replaced")
+        if ours.st_size != self._length:
+            raise self._changed("cut short" if ours.st_size < self._length else "added to")
+
+    def check_records(self, tag: str, expected: Tally) -> None:
+        """Reads the file back, as a rerun would, since a change may keep its length."""
+        self.check()
+        count_records(self._path, tag, found := Tally(expected.total))
+        if (found.done, found.failed) != (expected.done, expected.failed):
+            raise self._changed("changed")
+
+    def _changed(self, how: str) -> JobError:
+        return JobError(
+            f"{self._path} was {how} while the job was writing it; "
+            "the same command runs every request that has no record there"
+        )
 
     def sync_if_due(self) -> None:
         if time.monotonic() - self._synced >= _SYNC_SECONDS:
@@ -105,9 +131,6 @@ class Writer:
     def sync(self) -> None:
         with file_errors("write", self._path, RESUME):
             os.fsync(self._descriptor)
-            status = os.fstat(self._descriptor)
-        if not status.st_nlink:
-            raise JobError(f"{self._path} was removed or replaced while the job was writing it")
         self._synced = time.monotonic()
 
 
@@ -118,7 +141,8 @@ def writing(path: Path, seen: Stamp, length: int) -> Iterator[Writer]:
     The lock is the kernel's, so it ends with the process, however that ends.
     """
     with file_errors("write", path):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        # Appending, so that a file which is cut short behind our back gets no hole of zeros.
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     try:
         with file_errors("write", path):
             _lock(path, descriptor, fcntl.LOCK_EX)

@@ -62,6 +62,7 @@ class Pump:
             feeding = tasks.create_task(self._feed(windows, tasks))
             while not (feeding.done() or self._terminated):
                 await asyncio.wait([feeding], timeout=_TICK_SECONDS)
+                self._writer.check()
                 await asyncio.to_thread(self._writer.sync_if_due)
                 tick()
             feeding.cancel()

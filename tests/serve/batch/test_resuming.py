@@ -202,15 +202,17 @@ def test_a_job_that_takes_the_output_while_the_model_loads_wins(batch, files):
 
 def test_a_full_disk_loses_nothing(batch, files, half_done, monkeypatch):
     expected, before = half_done(), files.output.read_bytes()
-    room, write = len(before) + 2000, os.pwrite
+    room, write = len(before) + 2000, os.write
 
-    def write_what_fits(descriptor, data, offset):
-        if offset >= room:
+    def write_what_fits(descriptor, data):
+        if not os.path.samestat(status := os.fstat(descriptor), files.output.stat()):
+            return write(descriptor, data)
+        if status.st_size >= room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(descriptor, data[: min(100, room - offset)], offset)
+        return write(descriptor, data[: min(100, room - status.st_size)])
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", write_what_fits)
+        patch.setattr(os, "write", write_what_fits)
         run = batch()
     assert run.status == 1 and "No space left on device; the same command resumes" in run.err
     assert files.output.read_bytes().startswith(before) and len(read_records(files.output)) < 12
