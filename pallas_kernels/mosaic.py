@@ -31,7 +31,7 @@ def kernel(
 ) -> Callable[..., Any]:
     """One warpgroup a block, unless `options` differ. The last axis of `grid` varies fastest."""
     interpret = backend is Backend.INTERPRET
-    return plgpu.kernel(
+    call = plgpu.kernel(
         body,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
@@ -40,6 +40,26 @@ def kernel(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **options,
     )
+    return lambda *arrays: _own_buffers(call(*_own_buffers(arrays)))
+
+
+def new_ref(array: jax.Array) -> Ref:
+    """For an array that a kernel updates in place. `freeze` gives the result."""
+    return jax.new_ref(_own_buffers(array))
+
+
+def freeze(ref: Ref) -> jax.Array:
+    return _own_buffers(jax.freeze(ref))
+
+
+def _own_buffers(arrays: Any) -> Any:
+    """Keeps XLA from giving a kernel a pointer into the middle of a larger array.
+
+    Mosaic refuses to launch unless every buffer is aligned to 256 bytes. XLA skips the copy for a
+    slice whose size is a multiple of that, such as 64 slot numbers, wherever the slice starts. It
+    does not look through a barrier, which costs nothing at run time.
+    """
+    return jax.tree.map(jax.lax.optimization_barrier, arrays)
 
 
 def fetch_run(source: Ref, target: Ref, arrived: Ref) -> None:

@@ -39,7 +39,7 @@ def latent_store(
 ) -> tuple[jax.Array, Pool]:
     """Two blocks a token: one for its query, and one for its row of the pool."""
     rows, query_rank = ranks.shape[1], len(norms) - rank
-    pool_refs = jax.tree.map(jax.new_ref, pool)
+    pool_refs = jax.tree.map(mosaic.new_ref, pool)
 
     def body(inputs: list[Ref], query_ref: Ref) -> None:
         ranks_ref, norms_ref, rotation_ref, places_ref, scales_ref = inputs
@@ -66,7 +66,7 @@ def latent_store(
     out_type = jax.ShapeDtypeStruct((rows, query_rank), jnp.bfloat16)
     run = mosaic.kernel(body, "latent_store", backend, {"row": rows, "part": 2}, out_type=out_type)
     queries = run([ranks, norms, rotation, places.reshape(-1), scales])
-    return queries, jax.tree.map(jax.freeze, pool_refs)
+    return queries, jax.tree.map(mosaic.freeze, pool_refs)
 
 
 def _query(ranks_ref: Ref, norm_ref: Ref, row: jax.Array, eps: float) -> jax.Array:

@@ -71,7 +71,7 @@ def prepare_chunks(
     backend: Backend,
 ) -> tuple[Factors, jax.Array]:
     """Also moves the tails into `histories`, which it returns."""
-    batch, histories_ref = len(runs.slots), jax.new_ref(histories)
+    batch, histories_ref = len(runs.slots), mosaic.new_ref(histories)
     vector = jax.ShapeDtypeStruct((batch, shape.heads, CHUNK), jnp.float32)
     square = jax.ShapeDtypeStruct((batch, shape.heads, CHUNK, CHUNK), jnp.bfloat16)
     solver = jax.ShapeDtypeStruct((batch, shape.heads, 2 * CHUNK, CHUNK), jnp.bfloat16)
@@ -93,7 +93,7 @@ def prepare_chunks(
             *(for_delta if shape.delta else ()),
         ],
     )(projected, mixed, tails, weights, runs)
-    return Factors(*factors), jax.freeze(histories_ref)
+    return Factors(*factors), mosaic.freeze(histories_ref)
 
 
 def _body(

@@ -51,7 +51,7 @@ def scan(
 ) -> tuple[jax.Array, jax.Array]:
     """What each token reads, as float32 [B * 64, H * V], and the matrices."""
     bands = shape.values // _ROWS
-    matrices_ref = jax.new_ref(matrices.reshape(-1, bands, _ROWS, TILE))
+    matrices_ref = mosaic.new_ref(matrices.reshape(-1, bands, _ROWS, TILE))
     staged = [(CHUNK, TILE), (CHUNK, TILE), (CHUNK, _ROWS), (CHUNK, CHUNK)]
     staged += [(2 * CHUNK, CHUNK)] if shape.delta else []
     operands = [(_ROWS, TILE), *[(CHUNK, _ROWS)] * (3 if shape.delta else 1)]
@@ -67,7 +67,7 @@ def scan(
             plgpu.Barrier(num_arrivals=len(staged), num_barriers=_STAGES),
         ],
     )(mixed, factors, runs)
-    return read, jax.freeze(matrices_ref).reshape(matrices.shape)
+    return read, mosaic.freeze(matrices_ref).reshape(matrices.shape)
 
 
 def _body(

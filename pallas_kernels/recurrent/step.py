@@ -66,7 +66,7 @@ def step(
 ) -> tuple[jax.Array, RecurrentState]:
     """The delta rule's finished rows, or float32 rows that Mamba has yet to gate and normalise."""
     units, (histories, matrices) = shape.values // TILE, state
-    refs = (jax.new_ref(histories), jax.new_ref(matrices.reshape(-1, units, TILE, TILE)))
+    refs = (mosaic.new_ref(histories), mosaic.new_ref(matrices.reshape(-1, units, TILE, TILE)))
     dtype = jnp.bfloat16 if shape.delta else jnp.float32
     rows = mosaic.kernel(
         functools.partial(_body, shape, width, backend, *refs),
@@ -82,7 +82,7 @@ def step(
             *[plgpu.SMEM((TILE,), jnp.float32)] * 6,
         ],
     )(partials, weights, runs)
-    return rows, (jax.freeze(refs[0]), jax.freeze(refs[1]).reshape(matrices.shape))
+    return rows, (mosaic.freeze(refs[0]), mosaic.freeze(refs[1]).reshape(matrices.shape))
 
 
 def _body(

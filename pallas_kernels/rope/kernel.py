@@ -74,7 +74,7 @@ def rope_store(
     tile = _PREFILL_TILE if prefill else 4  # Tokens a block.
     run = tile if prefill else 1  # Tokens that lie together in the pool, and so move in one copy.
     tokens = round_up(places.size, tile)
-    pool_ref = jax.new_ref(pool.reshape(-1, size))
+    pool_ref = mosaic.new_ref(pool.reshape(-1, size))
 
     def body(
         qkv_ref: Ref, norms_ref: Ref, rotation_ref: Ref, places_ref: Ref, q_ref: Ref, smem: Ref
@@ -113,7 +113,7 @@ def rope_store(
         out_type=shape.flat_queries,
         scratch_types=[plgpu.SMEM((tile, size), pool.dtype)],
     )(qkv, norms, rotation, places.reshape(-1))
-    return queries.reshape(shape.queries), jax.freeze(pool_ref).reshape(pool.shape)
+    return queries.reshape(shape.queries), mosaic.freeze(pool_ref).reshape(pool.shape)
 
 
 def rope_store_packed(
@@ -132,7 +132,7 @@ def rope_store_packed(
     """Results go straight from registers, so a block takes only tokens that lie together."""
     shape = _Shape.of(qkv, pool, places, gated)
     heads, kv_heads, tile = shape.heads, shape.kv_heads, _PACKED_PREFILL_TILE if prefill else 1
-    pool_refs = jax.tree.map(jax.new_ref, pool)
+    pool_refs = jax.tree.map(mosaic.new_ref, pool)
 
     def body(inputs: list[Ref], q_ref: Ref, spare: Ref) -> None:
         qkv_ref, norms_ref, rotation_ref, places_ref, scales_ref = inputs
@@ -170,7 +170,7 @@ def rope_store_packed(
         out_type=shape.flat_queries,
         scratch_types=[plgpu.SMEM((tile, shape.size), jnp.int32)],
     )([qkv, norms, rotation, places.reshape(-1), scales])
-    return queries.reshape(shape.queries), jax.tree.map(jax.freeze, pool_refs)
+    return queries.reshape(shape.queries), jax.tree.map(mosaic.freeze, pool_refs)
 
 
 def _load(
