@@ -1,0 +1,78 @@
+"""The two checks. Each gives a line for the table, or raises `Mismatch`."""
+
+import contextlib
+from unittest import mock
+
+from benchmarks.grid.cases import MODES, plan_case
+from benchmarks.grid.programs import Driver
+from compile_cache import CompileCache
+from jaxinfer import SamplingParams
+from jaxinfer.runtime import load_runner
+from jaxinfer.runtime.executables import Executables
+from jaxinfer.service import Service
+
+
+class Mismatch(Exception):
+    pass
+
+
+def check_case(name: str, streams: int) -> str:
+    """Every mode's tokens and logprobs must be those of the plain mode's solo runs."""
+    solo, scores, programs, accepted, wrong = None, None, 0, 0, []
+    for mode in MODES:
+        plan = plan_case(name, mode, streams)
+        spy = mock.patch.object(
+            Executables, "__getitem__", autospec=True, side_effect=Executables.__getitem__
+        )
+        with (
+            spy as fetched,
+            contextlib.closing(
+                load_runner(plan, None, CompileCache(), False, timed=False)
+            ) as runner,
+        ):
+            driver = Driver(runner)
+            solo = solo or driver.solo()
+            for label, chosen, replies in driver.runs():
+                if replies != [solo[stream] for stream in chosen]:
+                    wrong.append(f"{mode}: {label}")
+            scored = driver.scores()
+            scores = scores or scored[0]
+            if any(one != scores for one in scored):
+                wrong.append(f"{mode}: scoring")
+        unused = plan.catalog.serving.keys() - {call.args[1] for call in fetched.call_args_list}
+        wrong += [f"{mode}: {program} never ran" for program in sorted(unused)]
+        programs, accepted = programs + len(plan.catalog.serving), accepted + driver.accepted
+    if not all(token.finite for reply in solo for token in reply):
+        wrong.append("logits are not finite")
+    if wrong:
+        raise Mismatch("; ".join(wrong))
+    return f"{programs} programs, {plan.info()['kernels']}, {accepted} drafts accepted"
+
+
+def whole_options(streams: int) -> dict[str, object]:
+    return {"max_batch": streams, "max_context": 1024}
+
+
+def check_whole(model: str, streams: int) -> str:
+    """All layers, through the engine. The streams end in turn, so the batch takes every size."""
+    service = Service.open(model, whole_options(streams), random_weights=True, progress=False)
+    with contextlib.closing(service):
+        requests = [
+            service.prepare(
+                token_ids=[(7 * i + 13 * j) % 256 for j in range(20 + i)],
+                params=SamplingParams(seed=i, max_tokens=40 + i // 4, ignore_eos=True, logprobs=5),
+            )
+            for i in range(streams)
+        ]
+        runner = service.runner
+        with mock.patch.object(runner, "_set_rows", wraps=runner._set_rows) as steps:
+            together = service.complete(requests)
+        most = max(len(call.args[0]) for call in steps.call_args_list)
+        alone = [service.complete([request])[0] for request in requests]
+        info, rounds = service.info(), service.stats().get("rounds", 0)
+    if wrong := [i for i in range(streams) if together[i].logprobs != alone[i].logprobs]:
+        raise Mismatch(f"streams {wrong} differ from their solo runs")
+    if most < streams:
+        raise Mismatch(f"no step had more than {most} streams")
+    tokens = sum(len(out.token_ids) for out in together)
+    return f"{tokens} tokens, {most} streams a step, {info['kernels']}, {rounds} rounds"
