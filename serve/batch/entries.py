@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
-import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
+from serve.batch import json_stream
 from serve.batch.errors import JobError
 from serve.batch.input_file import UNDECODABLE, InputFile
 from serve.batch.json_stream import MAX_CHARACTERS
@@ -18,6 +19,7 @@ from serve.http.errors import ApiError
 CustomId = str | int
 
 _MAX_MODELS = 16
+_LEADING_ID = re.compile(r'\s*\{\s*"custom_id"\s*:\s*("([^"\\]|\\.)*+"|-?\d+)')
 
 
 @dataclass(frozen=True)
@@ -127,5 +129,9 @@ def _parse(file: InputFile, text: str) -> tuple[Any, Fault | None]:
 def _salvage(text: str) -> Any:
     """A line that is refused for what it holds may still tell its id."""
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
+        try:
+            return json_stream.loads(text, strict=False)
+        except json_stream.TooManyNodes:
+            found = _LEADING_ID.match(text)
+            return found and json_stream.loads(found[0] + "}", strict=False)
     return None

@@ -110,13 +110,13 @@ class InputFile:
     def _first_value_spans_lines(self) -> bool:
         with contextlib.suppress(Malformed, ValueError, RecursionError):
             for _, text in json_stream.sequence(self._rewound()):
-                return "\n" in text and bool(json.loads(text))
+                return "\n" in text and bool(json_stream.loads(text))
         return False
 
     def _opens_with_a_message(self) -> bool:
         with contextlib.suppress(Malformed, ValueError, RecursionError):
             for _, text in json_stream.elements(self._rewound()):
-                return isinstance(first := json.loads(text), dict) and "role" in first
+                return isinstance(first := json_stream.loads(text), dict) and "role" in first
         return False
 
 

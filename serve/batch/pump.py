@@ -18,6 +18,7 @@ from serve.http.errors import ApiError, as_api_error
 logger = logging.getLogger(__name__)
 
 _SPARE_REQUESTS = 16  # In flight beyond two a slot, since some are still being tokenised.
+_FLYING_CHARACTERS = 64 * 2**20  # Each line is held in memory until it has its record.
 _TICK_SECONDS = 0.2
 _ERRORS_SHOWN = 5
 
@@ -70,10 +71,10 @@ class Pump:
     async def _feed(self, windows: Iterable[list[Entry]], tasks: asyncio.TaskGroup) -> None:
         most = min(2 * self._service.slots + _SPARE_REQUESTS, MAX_HELD_CALLS)
         room = asyncio.Semaphore(most)
-        flying: set[asyncio.Task[None]] = set()
+        flying: dict[asyncio.Task[None], int] = {}  # The length of each one's line.
 
         def land(task: asyncio.Task[None]) -> None:
-            flying.remove(task)
+            del flying[task]
             room.release()
 
         try:
@@ -81,7 +82,10 @@ class Pump:
                 await asyncio.sleep(0)
                 for entry in window:
                     await room.acquire()
-                    flying.add(task := tasks.create_task(self._settle(entry)))
+                    while flying and sum(flying.values()) + len(entry.text) > _FLYING_CHARACTERS:
+                        await asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED)
+                    task = tasks.create_task(self._settle(entry))
+                    flying[task] = len(entry.text)
                     task.add_done_callback(land)
             if flying:
                 await asyncio.wait(flying)

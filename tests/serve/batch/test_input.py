@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tracemalloc
 
 import pytest
 
@@ -123,6 +124,38 @@ def test_damage_spoils_one_line(opened, monkeypatch):
     assert values(opened(data)) == ["a", "invalid_encoding", "line_too_long", "y" * 48, "b"]
     data = '"a"\n"\ud800"\n"b"\n"c"'.encode("utf-16", "surrogatepass")[:-1]
     assert values(opened(data)) == ["a", "invalid_encoding", "b", "invalid_encoding"]
+
+
+@pytest.mark.parametrize("layout", ['{0}\n"b"', '[\n{0},\n"b"]'], ids=["lines", "array"])
+def test_a_line_with_too_many_arrays_is_refused_without_building_them(opened, monkeypatch, layout):
+    monkeypatch.setattr(json_stream, "_LARGE", 2**17)
+    line = '{"custom_id": "a", "x": [' + "[[[[]]]]," * 150_000 + "0]}"
+    tracemalloc.start()
+    try:
+        found = list(read_entries(opened(layout.format(line))))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (found[0].custom_id, found[1].value) == ("a", "b")
+    assert "more than 500000" in found[0].fault.message
+    assert peak < 25 * len(line)  # Its lists would take 39 bytes for each character.
+
+
+@pytest.mark.parametrize("large", range(8, 24))
+def test_values_that_are_only_scanned_are_cut_at_the_same_places(opened, monkeypatch, large):
+    monkeypatch.setattr(json_stream, "_CHUNK", 7)
+    monkeypatch.setattr(json_stream, "_LARGE", large)
+    awkward = [*VALUES, "😀" * 20, {"prompt": ["\\", '\\"]', "}\\\\"] * 9}]
+    for ascii_only in (True, False):
+        assert values(opened(json.dumps(awkward, ensure_ascii=ascii_only))) == awkward
+
+
+@pytest.mark.parametrize("value", ["1" * 900, '"' + "x" * 900, "[" + "[]," * 300], ids=len)
+def test_an_endless_value_in_an_array_is_not_read_to_its_end(opened, monkeypatch, value):
+    for name, size in {"_CHUNK": 7, "_LARGE": 16, "MAX_CHARACTERS": 200}.items():
+        monkeypatch.setattr(json_stream, name, size)
+    with pytest.raises(JobError, match=r"line 3: .*too long"):
+        survey(opened(f'[\n"a",\n{value}\n]'))
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(opened):

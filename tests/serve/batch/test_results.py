@@ -15,7 +15,7 @@ from openai.types.responses import Response
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.service import Service
-from serve.batch import progress
+from serve.batch import progress, pump
 from serve.batch.output_file import Tally
 from tests.serve.batch.support import openai_line
 from tests.serve.http.support import HELLO, Server
@@ -167,6 +167,33 @@ def test_shared_prefixes_run_together(batch, files):
     assert batch("--max-tokens=1", lines=lines, slots=2, pages=10).status == 0
     usages = [record["response"]["body"]["usage"] for record in read_records(files.output)]
     assert sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages) >= 75 * 128
+
+
+def test_lines_share_cached_prompts_only_under_one_salt(batch, files):
+    prompt = "x" * 200
+    lines = [
+        {"custom_id": f"{url}{index}", "url": url, "body": body | {"cache_salt": f"{url}{salt}"}}
+        for url, body in [
+            (TEXT, {"prompt": prompt}),
+            (CHAT, {"messages": [{"role": "user", "content": prompt}]}),
+            (RESPONSES, {"input": prompt}),
+        ]
+        for index, salt in enumerate("aab")
+    ]
+    assert batch("--max-tokens=1", lines=lines, slots=1).status == 0
+    reused = {
+        name: re.search(r'"cached_tokens": (\d+)', json.dumps(record))[1] != "0"
+        for name, record in by_id(files.output).items()
+    }
+    for url in TYPES:
+        assert reused[f"{url}0"] != reused[f"{url}1"] and not reused[f"{url}2"]
+
+
+def test_long_lines_are_not_all_held_at_once(batch, monkeypatch):
+    monkeypatch.setattr(pump, "_FLYING_CHARACTERS", 1000)
+    lines = [{"prompt": "a", "user": "u" * length} for length in (400, 400, 400, 400, 2000)]
+    run = batch("--max-tokens=8", "--ignore-eos", lines=lines, slots=8, step_delay=0.002)
+    assert run.status == 0 and max(map(len, run.runner.arguments("decode"))) <= 2
 
 
 def test_a_long_request_holds_up_neither_the_slots_nor_the_results(batch, files):
