@@ -29,20 +29,21 @@ def chat_marks(
     tokenizer: Tokenizer, messages: Messages, tokens: int, options: ChatOptions = PLAIN
 ) -> Marks:
     """`tokens` is the length of the prompt. A mark that is wrong costs time, and nothing else."""
-    text = tokenizer.render_chat(messages, options)
+    text = tokenizer.render_escaped(messages, options)
     if options.continue_final:
         messages, options = messages[:-1], replace(options, continue_final=False)
 
     def agreement(*other: dict[str, str], after: int) -> int | None:
         try:
-            end = _common_length(text, tokenizer.render_chat([*messages[:after], *other], options))
+            later = tokenizer.render_escaped([*messages[:after], *other], options)
         except RequestError:  # The template allows no such conversation.
             return None
+        end = _common_length(text, later)
         # Only the shorter side is tokenised again. The token before the cut may merge with what
-        # follows it, and `encode` may add a start token.
+        # follows it.
         if 2 * end < len(text):
-            return len(tokenizer.encode(text[:end])) - 2
-        return tokens - len(tokenizer.encode(text[end:])) - 1
+            return len(tokenizer.encode_escaped(text[:end])) - 1
+        return tokens - len(tokenizer.encode_escaped(text[end:])) - 1
 
     roles = [message["role"] for message in messages]
     opening = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), 0)

@@ -17,7 +17,7 @@ from jaxinfer.errors import CheckpointError
 
 # With these, a token's text depends on nothing but whether it is the first.
 _DECODERS = {"ByteFallback", "ByteLevel", "Fuse", "Metaspace", "Replace", "Strip", "WordPiece"}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_UNFINISHED_CHARACTER = 3  # bytes
 
 
@@ -65,7 +65,7 @@ class Spelling:
     def _spell(self, token: str, first: bool) -> bytes:
         if "ByteLevel" in self._stages and all(letter in BYTE_LEVEL for letter in token):
             return bytes(BYTE_LEVEL[letter] for letter in token)
-        if "ByteFallback" in self._stages and (match := _BYTE_TOKEN.fullmatch(token)):
+        if "ByteFallback" in self._stages and (match := BYTE_TOKEN.fullmatch(token)):
             byte = bytes.fromhex(match[1])
             if not byte.isascii():
                 return byte

@@ -3,9 +3,8 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
@@ -14,15 +13,18 @@ from jaxinfer.text.chat_format import ChatFormat
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
-_T = TypeVar("_T")
-_Fit = Callable[[list[Message]], list[Message]]
 
 MAX_MESSAGES = 1 << 14  # Some templates take time that is quadratic in their number.
 MAX_ARGUMENTS_LENGTH = 1 << 22
+SYSTEM_ROLES = ("system", "developer")
+CHAT_ROLES = (*SYSTEM_ROLES, "user", "assistant")  # Any other message counts as a tool's result.
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ.
-_SYSTEM_ROLES = ("system", "developer")
 _MISTRAL_ID = re.compile("[a-zA-Z0-9]{9}")
+
+
+class LimitError(RequestError):
+    """A conversation took too much time or room. Rearranging it would only cost as much again."""
 
 
 def check_messages(messages: object) -> list[Message]:
@@ -58,6 +60,19 @@ def adapt_messages(messages: object, chat: ChatFormat) -> list[Message]:
                 {"type": "text", "text": message["content"]},
             ]
     return adapted
+
+
+def text_of(message: Message) -> str:
+    """An adapted message's content is its text, or parts of which the last is its text."""
+    content = message["content"]
+    return content if isinstance(content, str) else content[-1]["text"]
+
+
+def with_text(message: Message, text: str) -> Message:
+    if isinstance(message["content"], str):
+        return message | {"content": text}
+    *reasoning, last = message["content"]
+    return message | {"content": [*reasoning, last | {"text": text}]}
 
 
 def _check_message(message: object) -> Message:
@@ -124,8 +139,19 @@ def _text_part(part: object) -> str:
 def _without_developer(messages: list[Message]) -> list[Message]:
     """Many templates allow one system message, so an opening with a developer's becomes one."""
     if any(message["role"] == "developer" for message in _opening(messages)):
-        messages = _with_one_opening(messages)
+        messages = with_one_opening(messages)
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+
+def _opening(messages: list[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+
+
+def with_one_opening(messages: list[Message]) -> list[Message]:
+    if not (opening := _opening(messages)):
+        return messages
+    text = "\n\n".join(message["content"] for message in opening)
+    return [opening[0] | {"content": text}, *messages[len(opening) :]]
 
 
 def _shorten_ids(message: Message) -> None:
@@ -145,96 +171,3 @@ def sample_call(arguments: str = "{}") -> list[Message]:
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call["id"], "content": "!"},
     ]
-
-
-class Fitter:
-    """Rearranges a conversation that a chat format refuses, only in the ways that it needs.
-
-    Those are found at the first refusal, by giving `render` a sample of each arrangement.
-    """
-
-    def __init__(self, render: Callable[[Messages], object]) -> None:
-        self._render = render
-
-    def run(self, render: Callable[[Messages], _T], messages: Messages, continues: bool) -> _T:
-        try:
-            return render(messages)
-        except RequestError:
-            checked = check_messages(messages)
-            end = len(checked) - continues
-            fitted = checked[:end]
-            for fit in self._fits:
-                fitted = fit(fitted)
-            if not fitted or fitted == checked[:end]:
-                raise
-        return render(fitted + checked[end:])
-
-    @cached_property
-    def _fits(self) -> list[_Fit]:
-        system, user, assistant = (
-            {"role": role, "content": "Hi"} for role in ("system", "user", "assistant")
-        )
-        samples: list[tuple[Messages, _Fit]] = [  # Each may leave work for those after it.
-            ([user, assistant | {"content": ""}, user], _without_empty_turns),
-            ([system, system, user], _with_one_opening),
-            ([user, assistant, system, user], _without_system_after_assistant),
-            ([*sample_call(), system], partial(_folded, _SYSTEM_ROLES, "tool")),
-            ([user, system], partial(_folded, _SYSTEM_ROLES, "user")),
-            ([user, user], partial(_folded, ("user",), "user")),
-            ([*sample_call(), user], partial(_folded, ("user",), "tool")),
-        ]
-        return [fit for sample, fit in samples if self._refuses(sample)]
-
-    def _refuses(self, sample: Messages) -> bool:
-        try:
-            self._render(sample)
-        except RequestError:
-            return True
-        return False
-
-
-def _without_empty_turns(messages: list[Message]) -> list[Message]:
-    """Reasoning with no answer counts as empty: not every format has a place for it."""
-    return [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
-
-
-def _opening(messages: list[Message]) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
-
-
-def _with_one_opening(messages: list[Message]) -> list[Message]:
-    if not (opening := _opening(messages)):
-        return messages
-    text = "\n\n".join(message["content"] for message in opening)
-    return [opening[0] | {"content": text}, *messages[len(opening) :]]
-
-
-def _without_system_after_assistant(messages: list[Message]) -> list[Message]:
-    """It becomes the user's, but joins a result that follows, since none may follow a user."""
-    fitted: list[Message] = []
-    held: list[Message] = []
-    for message in messages:
-        if message["role"] in _SYSTEM_ROLES and fitted and fitted[-1]["role"] == "assistant":
-            held.append(message | {"role": "user"})
-            continue
-        if held and message["role"] == "tool":
-            fitted.append(message | {"content": _joined([*held, message])["content"]})
-        else:
-            fitted += [*held, message]
-        held = []
-    return fitted + held
-
-
-def _folded(roles: tuple[str, ...], into: str, messages: list[Message]) -> list[Message]:
-    """Messages with these `roles` join the one before them, if its role is `into`."""
-    groups: list[list[Message]] = []
-    for message in messages:
-        if message["role"] in roles and groups and groups[-1][0]["role"] == into:
-            groups[-1].append(message)
-        else:
-            groups.append([message])
-    return [_joined(group) for group in groups]
-
-
-def _joined(group: list[Message]) -> Message:
-    return group[0] | {"content": "\n\n".join(m["content"] for m in group if m["content"])}

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.text.chat_format import MISTRAL_THINK, PLAIN, TOOL_CALLS, ChatFormat, ChatOptions
 from jaxinfer.text.detokenizer import BYTE_LEVEL
 from jaxinfer.text.files import read_object
-from jaxinfer.text.messages import Fitter, Messages, adapt_messages
+from jaxinfer.text.fitting import Fitter
+from jaxinfer.text.messages import Message, Messages, adapt_messages
+from jaxinfer.text.omissions import render_labelled
 
 TEKKEN_FILE = "tekken.json"
 SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # Ids 0 to 2.
@@ -91,7 +94,20 @@ class TekkenChat:
         return self._fitter.run(encode, messages, options.continue_final)
 
     def _encode(self, messages: Messages, options: ChatOptions = PLAIN) -> list[int]:
-        adapted, tokenizer = adapt_messages(messages, self.format), self._tokenizer
+        adapted = adapt_messages(messages, self.format)
+        ids = self._ids(adapted, options)
+
+        def render(labelled: list[Message]) -> str:
+            ids = self._ids(labelled, replace(options, tools=None))
+            return self._tokenizer.decode(ids)
+
+        # This format never looks into a text, so short ones show as well which it leaves out.
+        short = [m | {"content": "x" if m["content"].strip() else m["content"]} for m in adapted]
+        render_labelled(render, short, adapted, None, label_calls=False)  # It checks their names.
+        return ids
+
+    def _ids(self, messages: list[Message], options: ChatOptions) -> list[int]:
+        adapted, tokenizer = list(map(dict, messages)), self._tokenizer
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         for message in adapted:

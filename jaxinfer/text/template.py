@@ -1,32 +1,43 @@
 """Renders a conversation with the checkpoint's Jinja chat template."""
 
-import contextlib
-import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 
 from jaxinfer import checks
-from jaxinfer.checks import Invalid, one_line, show
+from jaxinfer.checks import Invalid, show
 from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.text import sandbox
 from jaxinfer.text.chat_format import PLAIN, ChatFormat, ChatOptions, format_of
+from jaxinfer.text.escaping import Escaper, Markers
 from jaxinfer.text.files import read_object, read_text
-from jaxinfer.text.messages import Fitter, adapt_messages, sample_call
+from jaxinfer.text.fitting import Fitter
+from jaxinfer.text.messages import (
+    LimitError,
+    Message,
+    adapt_messages,
+    sample_call,
+    text_of,
+    with_text,
+)
 from jaxinfer.text.messages import Messages as Messages
+from jaxinfer.text.omissions import render_labelled
 
-_END = "\ue001\ue002"  # Private-use characters, which mark a place in a rendered conversation.
+_END = f"{secrets.randbits(96)}."  # Shows a place in a rendered conversation. Nobody can type it.
+
+
+class _Traits(NamedTuple):
+    format: ChatFormat
+    escaper: Escaper
 
 
 class ChatTemplate:
@@ -35,43 +46,76 @@ class ChatTemplate:
     It is compiled on first use, so that a model with a broken template still serves plain prompts.
     """
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], markers: Markers) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self._markers = markers
         self._fitter = Fitter(self._prompt)
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        return _environment().from_string(self._source)
-
-    @cached_property
+    @property
     def format(self) -> ChatFormat:
-        with _as_request_error():
-            variables = _inputs(_environment().parse(self._source))
-        found = format_of(self._source, variables)
-        return replace(found, gap=self._gap(found), takes_argument_text=self._takes_text(found))
+        return self._traits().format
 
-    def render(self, messages: Messages, options: ChatOptions = PLAIN) -> str:
-        """The prompt for the assistant's next turn, or for the rest of its last one."""
-        prompt = partial(self._prompt, options=options)
+    def render(
+        self,
+        messages: Messages,
+        options: ChatOptions = PLAIN,
+        check_length: Callable[[str], None] = lambda _: None,
+    ) -> str:
+        """The prompt for the assistant's next turn, or for the rest of its last one, escaped.
+
+        It holds the text of every message. `check_length` sees it first, and may refuse it.
+        """
+        prompt = partial(self._prompt, options=options, check_length=check_length)
         return self._fitter.run(prompt, messages, options.continue_final)
 
-    def _prompt(self, messages: Messages, options: ChatOptions = PLAIN) -> str:
-        adapted = adapt_messages(messages, self.format)
+    def render_unchecked(self, messages: Messages, options: ChatOptions) -> str:
+        """Nearly always the same as `render`, in half the time. Not for a model to read."""
+
+        def prompt(fitted: Messages) -> str:
+            return self._render(*self._escape(adapt_messages(fitted, self.format), options))
+
+        return self._fitter.run(prompt, messages, options.continue_final)
+
+    def _prompt(
+        self,
+        messages: Messages,
+        options: ChatOptions = PLAIN,
+        check_length: Callable[[str], None] = lambda _: None,
+    ) -> str:
+        markers, adapted = self._markers, adapt_messages(messages, self.format)
+        plain = self._render(adapted, options)
+        check_length(plain)
+        escaped, options = self._escape(adapted, options)
+        render = partial(self._render, options=options)
+        prompt = render_labelled(render, escaped, adapted, self.format.think)
+        if markers.unescape(prompt) == plain:
+            return prompt
+        # The template acted on a label or an escape. Its plain output is the one to use, unless
+        # the request's text has put a marker in it.
+        prompt, find = render(escaped), markers.pattern.findall
+        is_safe = find(plain) == find(prompt) == find(markers.unescape(prompt))
+        return markers.trusted(plain) if is_safe else prompt
+
+    def _escape(
+        self, messages: list[Message], options: ChatOptions
+    ) -> tuple[list[Message], ChatOptions]:
+        others = {**options.variables, "tools": options.tools}
+        escaped, variables = self._traits().escaper.escape(messages, others)
+        tools = variables.pop("tools")
+        return escaped, replace(options, tools=tools, variables=variables)
+
+    def _render(self, messages: list[Message], options: ChatOptions) -> str:
         if not options.continue_final:
-            return self._render(adapted, options)
-        last = adapted[-1]
-        holder, key = last, "content"
-        if isinstance(last["content"], list):
-            holder, key = last["content"][-1], "text"
-        holder[key] += _END + " "
-        prompt, found, rest = self._render(adapted, options).rpartition(_END)
+            return self._run(messages, options)
+        last = with_text(messages[-1], f"{text_of(messages[-1])}{_END} ")
+        prompt, found, rest = self._run([*messages[:-1], last], options).rpartition(_END)
         if not found:
             raise RequestError("continue_final_message: the chat template drops the last message")
         # A template that trims messages would have trimmed this one.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _render(self, messages: Messages, options: ChatOptions) -> str:
+    def _run(self, messages: Messages, options: ChatOptions) -> str:
         variables = {
             "documents": None,
             **options.variables,
@@ -80,20 +124,54 @@ class ChatTemplate:
             "tools": options.tools,
             "add_generation_prompt": not options.continue_final,
         }
-        with _as_request_error():
-            prompt = self._template.render(variables)
         try:
-            return checks.text(prompt)
+            return checks.text(sandbox.run(self._template, variables))
         except Invalid as error:
             raise RequestError(f"the rendered conversation {error}") from None
 
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        return sandbox.compile_template(self._source)
+
+    def _traits(self) -> _Traits:
+        if isinstance(self._traits_or_fault, str):
+            raise RequestError(self._traits_or_fault)
+        return self._traits_or_fault
+
+    @cached_property
+    def _traits_or_fault(self) -> _Traits | str:
+        """A fault is remembered, so that a template that always loops takes its time only once."""
+        try:
+            return self._find_traits()
+        except RequestError as error:
+            return str(error)
+
+    def _find_traits(self) -> _Traits:
+        tree = sandbox.parse(self._source)
+        if not any(name.name == "messages" for name in tree.find_all(jinja2.nodes.Name)):
+            raise RequestError(
+                f"this model's chat template never reads the messages: it is {show(self._source)}"
+            )
+        with sandbox.limited():
+            found = format_of(self._source, _inputs(tree))
+        found = replace(found, gap=self._gap(found), takes_argument_text=self._takes_text(found))
+        words = [node.attr for node in tree.find_all(jinja2.nodes.Getattr)]
+        words += [str(node.value) for node in tree.find_all(jinja2.nodes.Const)]
+        turns = self._turn_markers(found)
+        return _Traits(found, Escaper(self._markers, self._source, words, turns, found.think or ()))
+
+    def _sample(self, messages: Messages, chat: ChatFormat, options: ChatOptions = PLAIN) -> str:
+        """Empty if the template refuses it."""
+        try:
+            return self._run(adapt_messages(messages, chat), options)
+        except LimitError:
+            raise
+        except RequestError:
+            return ""
+
     def _takes_text(self, found: ChatFormat) -> bool:
         broken = '{"a": "' + _END
-        turns = adapt_messages(sample_call(broken), replace(found, takes_argument_text=True))
-        try:
-            return broken in self._render(turns, PLAIN)
-        except RequestError:
-            return False
+        return broken in self._sample(sample_call(broken), replace(found, takes_argument_text=True))
 
     def _gap(self, found: ChatFormat) -> str:
         if found.think is None:
@@ -102,12 +180,15 @@ class ChatTemplate:
             {"role": "user", "content": "?"},
             {"role": "assistant", "reasoning": "So.", "content": _END},
         ]
-        try:
-            text = self._render(adapt_messages(turn, found), ChatOptions(continue_final=True))
-        except RequestError:
-            return ""
-        gap = re.search(rf"{re.escape(found.think.close)}(\s*){_END}", text)
+        text = self._sample(turn, found, ChatOptions(continue_final=True))
+        gap = re.search(rf"{re.escape(found.think.close)}(\s*){re.escape(_END)}", text)
         return gap[1] if gap else ""
+
+    def _turn_markers(self, found: ChatFormat) -> set[str]:
+        """Some tokenizers, such as DeepSeek's, do not call these special."""
+        chat = [{"role": role, "content": "?"} for role in ("system", "user", "assistant", "user")]
+        text = self._sample(chat, found) or self._sample(chat[1:], found)
+        return set(self._markers.pattern.findall(text)) - set(found.markers)
 
 
 def _inputs(tree: jinja2.nodes.Template) -> frozenset[str]:
@@ -129,17 +210,6 @@ def _inputs(tree: jinja2.nodes.Template) -> frozenset[str]:
     )
 
 
-@contextlib.contextmanager
-def _as_request_error() -> Iterator[None]:
-    try:
-        yield
-    except jinja2.TemplateSyntaxError as error:
-        problem = f"line {error.lineno}: {one_line(error.message)}"
-        raise RequestError(f"this model's chat template is broken at {problem}") from None
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise RequestError(f"the chat template refused these messages: {one_line(error)}") from None
-
-
 def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
     """The default template's source. A file of its own beats the one in the tokenizer's config."""
     if (source := read_text(folder / "chat_template.jinja")) is not None:
@@ -154,42 +224,3 @@ def find_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | No
     if found is not None and not isinstance(found, str):
         raise CheckpointError(f"chat_template in {folder} is not a template: {show(found)}")
     return found
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012  (the base class declares it this way)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _raise_exception(message: object) -> NoReturn:
-    raise jinja2.TemplateError(str(message))
-
-
-def _tojson(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _environment() -> jinja2.Environment:
-    """The dialect that templates on the hub are written in. They are untrusted, hence a sandbox."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment

@@ -2,8 +2,9 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,14 @@ from jaxinfer.checks import one_line, show
 from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.text.chat_format import PLAIN, ChatFormat, ChatOptions
 from jaxinfer.text.detokenizer import Detokenizer, Spelling
+from jaxinfer.text.escaping import Markers
 from jaxinfer.text.files import read_object, read_text
-from jaxinfer.text.messages import Messages, check_messages
+from jaxinfer.text.long_text import MAX_TOKENS, encode_in_pieces, encode_whole
+from jaxinfer.text.messages import LimitError, Messages, check_messages
 from jaxinfer.text.tekken import SPECIAL_TOKENS, TEKKEN_FILE, TekkenChat, read_tekken
 from jaxinfer.text.template import ChatTemplate, find_template
+
+MAX_DECODED_BYTES = 1 << 24
 
 _TOKEN_NAMES = tuple(f"{use}_token" for use in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -41,13 +46,16 @@ class Tokenizer:
         self._backend = backend
         self._config = {**special_tokens, "chat_template": template}
         self._spelling = Spelling(backend)
-        self._template = None if template is None else ChatTemplate(template, special_tokens)
+        self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
+        self._markers = Markers(backend, self.vocab_size)
+        self._template = (
+            None if template is None else ChatTemplate(template, special_tokens, self._markers)
+        )
         added = backend.get_added_tokens_decoder()
         self._added_ids = {token.content: id_ for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
-        self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
 
     @property
     def has_chat_template(self) -> bool:
@@ -78,34 +86,48 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A prompt's ids. The tokenizer adds its start token unless the text begins with it."""
-        encoding = self._encode(text, add_special_tokens=True)
-        ids = encoding.ids
-        doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
-        return ids[1:] if doubled else ids
+        ids, (start, end) = self.encode_bare(text), self._frame
+        return (ids if len(start) == 1 and ids[:1] == start else start + ids) + end
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text, and after it."""
+        word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a")
+        framed = self._backend.post_process(word)
+        at = framed.special_tokens_mask.index(0)
+        return framed.ids[:at], framed.ids[at + 1 :]
 
     def encode_bare(self, text: str) -> list[int]:
         """With no start token."""
-        return self._encode(text, add_special_tokens=False).ids
+        return encode_in_pieces(self._encode, text)
 
     def render_chat(self, messages: Messages, options: ChatOptions = PLAIN) -> str:
-        return self._chat_template().render(messages, options)
+        """For people to read. Tokenising it would turn what the messages say into markers."""
+        return self._markers.unescape(self._chat_template().render(messages, options))
 
     def encode_chat(
         self, messages: Messages, options: ChatOptions = PLAIN, context: int | None = None
     ) -> list[int]:
         """A conversation's ids. The template alone decides where special tokens go."""
-        text = self.render_chat(messages, options)
-        self.refuse_huge(text, context)
-        return self.encode_bare(text)
+        check_length = partial(self.refuse_huge, context=context)
+        return self.encode_escaped(self._chat_template().render(messages, options, check_length))
+
+    def render_escaped(self, messages: Messages, options: ChatOptions) -> str:
+        """For comparing prompts. It does not check that every message is in it."""
+        return self._chat_template().render_unchecked(messages, options)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """The ids of what `render_escaped` gives, or of a part of it."""
+        return encode_in_pieces(self._markers.encode, text)
 
     def refuse_huge(self, text: str, context: int | None) -> None:
         """Raises if `text` is far beyond `context` tokens, for work that follows the context."""
         if context is None or len(text) <= max(_SLICE, 8 * context):
             return
         slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
-        counts = itertools.accumulate(len(self.encode_bare(part)) for part in slices)
+        counts = itertools.accumulate(len(self._encode(part)) for part in slices)
         if len(text) > context * self._longest_token or any(n > 2 * context for n in counts):
-            raise RequestError(
+            raise LimitError(
                 f"the prompt has {len(text)} characters, "
                 f"far more than fit in the context of {context} tokens"
             )
@@ -120,6 +142,11 @@ class Tokenizer:
         return self._template
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        if len(ids) > MAX_TOKENS:
+            raise RequestError(f"there are {len(ids)} token ids; the limit is {MAX_TOKENS}")
+        size = sum(len(self.token_bytes(id_)) * count for id_, count in Counter(ids).items())
+        if size > MAX_DECODED_BYTES:
+            raise RequestError(f"these ids spell {size} bytes; the limit is {MAX_DECODED_BYTES}")
         detokenizer = self.detokenizer(skip_special=skip_special)
         return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
 
@@ -131,12 +158,8 @@ class Tokenizer:
         """Decodes the ids that follow `context`, one at a time."""
         return Detokenizer(self._spelling, self.special_ids if skip_special else (), context)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
-        # Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no stream.
-        try:
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-        except Exception as error:  # The library raises the base class.
-            raise RequestError(f"the tokenizer refused this text: {one_line(error)}") from None
+    def _encode(self, text: str) -> list[int]:
+        return encode_whole(self._backend, text).ids
 
 
 class TekkenTokenizer(Tokenizer):
@@ -161,8 +184,21 @@ class TekkenTokenizer(Tokenizer):
         self, messages: Messages, options: ChatOptions = PLAIN, context: int | None = None
     ) -> list[int]:
         checked = check_messages(messages)
-        self.refuse_huge("".join(message["content"] for message in checked), context)
+        calls = [str(call) for message in checked for call in message.get("tool_calls", ())]
+        shown = ("content", "reasoning") if self.chat_format.think else ("content",)
+        texts = [message.get(key, "") for message in checked for key in shown]
+        text = "\n".join([*texts, *calls])
+        self.refuse_huge(text, context)
+        if len(text) > MAX_TOKENS // 4:  # mistral-common has no limits, so ours are tried first.
+            self.encode_bare(text)
         return self._chat.encode(checked, options)
+
+    def render_escaped(self, messages: Messages, options: ChatOptions) -> str:
+        """One character for each id."""
+        return "".join(map(chr, self.encode_chat(messages, options)))
+
+    def encode_escaped(self, text: str) -> list[int]:
+        return list(map(ord, text))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

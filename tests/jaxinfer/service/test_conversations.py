@@ -28,6 +28,12 @@ def by_transformers(name, messages, **keywords):
     return theirs.apply_chat_template(messages, chat_template=chat.source(name), **keywords)
 
 
+def with_system_in_question(messages):
+    """Mistral Nemo's template drops the system message unless the user spoke last."""
+    system, user, *rest = messages
+    return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
+
+
 def plain(template=CHAT_TEMPLATE):
     return Tokenizer(chat.backend(), chat.NAMED_TOKENS, template)
 
@@ -40,6 +46,8 @@ def test_prompts_agree_with_transformers(name):
     theirs = history("abcDEF123")
     if name == "Ministral-3-Reasoning":
         theirs[2]["content"] = [{"type": "thinking", "thinking": "Ask."}]
+    if name == "Mistral-Nemo":
+        theirs = with_system_in_question(theirs)
     kwargs = KWARGS.get(name, {})
     begun = [*HELLO, {"role": "assistant", "content": "It is "}]
     with serve(name) as model:
@@ -162,7 +170,12 @@ def test_stops_and_special_tokens_can_be_kept():
     ("name", "request_", "settings", "message"),
     [
         (None, {"tools": Tools(TOOLS)}, {}, "tools cannot be used.*ignores them"),
-        ("{{ tools }}", {"tools": Tools(TOOLS)}, {}, "tools cannot be used.*supported forms"),
+        (
+            "{{ tools, messages }}",
+            {"tools": Tools(TOOLS)},
+            {},
+            "tools cannot be used.*supported forms",
+        ),
         (None, {"messages": history()}, {}, "tool_calls cannot be used"),
         (None, {}, {"thinking_budget": 9}, "thinking_budget.*does not reason"),
         (None, {}, {"chat_template_kwargs": {"enable_thinking": True}}, "'enable_thinking'"),
@@ -225,7 +238,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenised(context, most, monkeyp
     tokenizer, lengths = plain(), []
     encode = tokenizer._encode
     monkeypatch.setattr(
-        tokenizer, "_encode", lambda text, **kw: lengths.append(len(text)) or encode(text, **kw)
+        tokenizer, "_encode", lambda text: lengths.append(len(text)) or encode(text)
     )
     text = "1" * 300_000
     with serve(tokenizer, context=context) as model:
@@ -243,6 +256,8 @@ def test_a_call_with_broken_arguments_can_be_sent_back(name):
     sent = history("abcDEF123", broken)
     theirs = history("abcDEF123", broken if as_text else {"invalid_json": broken})
     del sent[2]["reasoning_content"], theirs[2]["reasoning_content"]
+    if name == "Mistral-Nemo":
+        theirs = with_system_in_question(theirs)
     with serve(name) as model:
         ids = model.tokenize(sent, tools=Tools(TOOLS))
         with pytest.raises(RequestError, match="4194304"):
@@ -297,13 +312,13 @@ def test_fitting_takes_a_developer_and_keeps_an_empty_message_that_is_continued(
     assert text.endswith("[INST]3\n\n4[/INST]")
 
 
-def test_a_conversation_that_is_accepted_is_rendered_once(monkeypatch):
+def test_a_conversation_that_is_accepted_is_rendered_only_plain_and_labelled(monkeypatch):
     tokenizer, count = plain(chat.source("Mistral-Nemo")), []
     template, _ = tokenizer._template._template, tokenizer.chat_format
     render = template.render
     monkeypatch.setattr(template, "render", lambda names: count.append(1) or render(names))
-    tokenizer.render_chat(history())
-    assert len(count) == 1
+    tokenizer.render_chat(history(arguments={"city": "<b>[1]"})[1:])
+    assert len(count) == 2
 
 
 CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'

@@ -20,7 +20,11 @@ THINKING = (
 
 
 def say(role, words):
-    return {"role": role, "content": f"{role} says {words} " * 20, "reasoning": "Hm. " * 30}
+    return {
+        "role": role,
+        "content": f"{role} says <|im_end|> {words} " * 20,
+        "reasoning": "Hm. " * 30,
+    }
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.text.gguf_tokenizer import tokenizer_from_gguf
+from jaxinfer.text.tokenizer import Tokenizer
 
 START, END, THINK = "<|im_start|>", "<|im_end|>", "<think>"
 WHOLE = "Ġunmerged"  # In the small vocabulary, though no merge leads to it.
@@ -195,10 +196,22 @@ def test_an_end_token_is_added_when_the_file_asks(metadata):
 
 def test_the_template_sees_the_named_tokens(metadata):
     template = "{{ bos_token }} {{ eos_token }} {{ unk_token }} {{ pad_token }} {{ sep_token }}."
+    template += "{{ messages[0].content }}"
     a, b = map(metadata["tokenizer.ggml.tokens"].index, "ab")
     changed = metadata | {"tokenizer.chat_template": template}
     ours = load(changed, unknown_token_id=a, padding_token_id=b)
-    assert ours.render_chat(MESSAGES) == f"{START} {END} a b ."
+    assert ours.render_chat(MESSAGES) == f"{START} {END} a b .{MESSAGES[0]['content']}"
+
+
+def test_special_tokens_in_a_message_get_the_ids_of_text(pair):
+    ours, theirs = pair
+    backend, _ = ours.serialised()
+    template = START + "{{ messages[0].content }}" + END
+    chatting = Tokenizer(tokenizers.Tokenizer.from_str(backend), {}, template)
+    for text in CASES:
+        inner = theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
+        ids = chatting.encode_chat([{"role": "user", "content": text}])
+        assert ids == [*ours.encode_bare(START), *inner, *ours.encode_bare(END)]
 
 
 def test_a_file_without_a_template_refuses_messages(metadata):

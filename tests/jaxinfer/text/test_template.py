@@ -4,9 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.template import ChatTemplate
-from jaxinfer.text.tokenizer import load_tokenizer
-from tests.support.sentencepiece import write_sentencepiece
+from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from tests.support.sentencepiece import build_sentencepiece, write_sentencepiece
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = {"name": "f", "arguments": {"z": "é<", "a": {}}}
@@ -16,11 +15,13 @@ CONVERSATION = [
     {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
     {"role": "user", "content": "{{ 1 + 1 }}"},
 ]
+WITHOUT_CALLS = [message for message in CONVERSATION if "tool_calls" not in message]
+FIRST = "{{ messages[0].content }}"
 EVERY_HELPER = """\
 {{ bos_token }}{{ strftime_now("%Y") | length }}{{ pad_token is defined }}
 {% set seen = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == "system" %}{% continue %}{% endif %}
+    {% if message.role == "system" %}{{ message.content }}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}
     {{ message.content | trim }}{{ eos_token }}
@@ -34,13 +35,17 @@ EVERY_HELPER = """\
 """
 
 
+def render(source, messages):
+    return Tokenizer(build_sentencepiece(), {}, source).render_chat(messages)
+
+
 def rendered_by_transformers(folder, messages):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("messages", [HELLO, CONVERSATION])
+@pytest.mark.parametrize("messages", [HELLO, WITHOUT_CALLS])
 def test_smollm_agrees_with_transformers(smollm, messages):
     expected = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False
@@ -50,8 +55,8 @@ def test_smollm_agrees_with_transformers(smollm, messages):
 
 def test_helpers_and_whitespace_agree_with_transformers(tmp_path):
     write_sentencepiece(tmp_path, chat_template=EVERY_HELPER)
-    text = load_tokenizer(tmp_path).render_chat(CONVERSATION)
-    assert text == rendered_by_transformers(tmp_path, CONVERSATION)
+    text = load_tokenizer(tmp_path).render_chat(CONVERSATION[:3])
+    assert text == rendered_by_transformers(tmp_path, CONVERSATION[:3])
     assert '{"z": "é<", "a": {}}' in text and text.endswith("after 2:")
 
 
@@ -61,17 +66,17 @@ def test_where_templates_are_found(tmp_path):
     with pytest.raises(RequestError, match="no chat template"):
         load_tokenizer(tmp_path).render_chat(HELLO)
 
-    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "json"}))
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "json"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "json " + FIRST}))
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "json Hello"
 
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": FIRST}]
     write_sentencepiece(tmp_path, chat_template=named)
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "listed"
-    assert rendered_by_transformers(tmp_path, HELLO) == "listed"
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "Hello"
+    assert rendered_by_transformers(tmp_path, HELLO) == "Hello"
 
-    (tmp_path / "chat_template.jinja").write_text("jinja")
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "jinja"
-    assert rendered_by_transformers(tmp_path, HELLO) == "jinja"
+    (tmp_path / "chat_template.jinja").write_text("jinja " + FIRST)
+    assert load_tokenizer(tmp_path).render_chat(HELLO) == "jinja Hello"
+    assert rendered_by_transformers(tmp_path, HELLO) == "jinja Hello"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_where_templates_are_found(tmp_path):
 )
 def test_a_failing_template_refuses_the_request(source, message):
     with pytest.raises(RequestError, match=message):
-        ChatTemplate(source, {}).render(HELLO)
+        render(source + FIRST, HELLO)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +122,9 @@ def test_a_failing_template_refuses_the_request(source, message):
 )
 def test_malformed_messages(messages, message):
     with pytest.raises(RequestError, match=message):
-        ChatTemplate("{{ messages[0].role }}", {}).render(messages)
+        render("{{ messages[0].role }}", messages)
 
 
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    template = ChatTemplate("{{ messages[0].content }}", {})
-    assert template.render([{"role": "user", "content": parts}]) == "one\ntwo"
+    assert render(FIRST, [{"role": "user", "content": parts}]) == "one\ntwo"

@@ -1,0 +1,162 @@
+"""Rearranges a conversation that a chat format refuses, or leaves a part out of."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TypeVar
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.messages import (
+    SYSTEM_ROLES,
+    LimitError,
+    Message,
+    Messages,
+    check_messages,
+    sample_call,
+    with_one_opening,
+)
+
+_T = TypeVar("_T")
+_Fit = Callable[[list[Message]], list[Message]]
+
+
+class Fitter:
+    """Changes a conversation only in the ways that one chat format needs.
+
+    Those are found at the first refusal, by giving `render` a sample of each arrangement.
+    """
+
+    def __init__(self, render: Callable[[Messages], object]) -> None:
+        self._render = render
+
+    def run(self, render: Callable[[Messages], _T], messages: Messages, continues: bool) -> _T:
+        try:
+            return render(messages)
+        except LimitError:
+            raise
+        except RequestError as error:
+            refusal = error
+        checked = check_messages(messages)
+        end = len(checked) - continues
+        fitted = checked[:end]
+        for fits in self._attempts:
+            tried = fitted
+            for fit in fits:
+                fitted = fit(fitted)
+            if fitted and fitted != tried:
+                try:
+                    return render(fitted + checked[end:])
+                except LimitError:
+                    raise
+                except RequestError as error:
+                    refusal = error
+        raise refusal
+
+    @cached_property
+    def _attempts(self) -> list[list[_Fit]]:
+        """A later attempt changes more, and is made only if the one before it was not enough."""
+        system, user, assistant = (
+            {"role": role, "content": "Hi"} for role in ("system", "user", "assistant")
+        )
+        _, call, result = sample_call()
+        # Some formats keep only the last system message, so the samples have one before it.
+        opening = [] if self._refuses([system, user]) else [system]
+        takes_text_apart = not self._refuses([user, assistant, call, result, assistant, user])
+        samples: list[tuple[Messages, _Fit]] = [  # Each may leave work for those after it.
+            ([user, assistant | {"content": ""}, user], _without_empty_turns),
+            ([system, system, user], with_one_opening),
+            ([*opening, user, assistant, system, user], _without_system_after_assistant),
+            (
+                [user, call | assistant, result],
+                _with_text_before_calls if takes_text_apart else _with_text_after_calls,
+            ),
+            ([*opening, user, call, result, system], partial(_folded, SYSTEM_ROLES, "tool")),
+            ([*opening, user, system], partial(_folded, SYSTEM_ROLES, "user")),
+            ([user, user], partial(_folded, ("user",), "user")),
+            ([user, call, result, user], partial(_folded, ("user",), "tool")),
+        ]
+        first = [fit for sample, fit in samples if self._refuses(sample)]
+        if not opening:
+            return [first, [partial(_without_opening, 0)]]
+        if self._refuses([system, user, assistant]):  # It shows one only in a user's last message.
+            return [first, [partial(_without_opening, -1)]]
+        return [first]
+
+    def _refuses(self, sample: Messages) -> bool:
+        try:
+            self._render(sample)
+        except LimitError:
+            raise
+        except RequestError:
+            return True
+        return False
+
+
+def _without_opening(which: int, messages: list[Message]) -> list[Message]:
+    """The opening system message goes at the start of the user's first (0) or last (-1)."""
+    if not messages or messages[0]["role"] not in SYSTEM_ROLES:
+        return messages
+    system, *rest = with_one_opening(messages)
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if not users:
+        return [system | {"role": "user"}, *rest]
+    user = rest[users[which]]
+    rest[users[which]] = user | {"content": _joined([system, user])["content"]}
+    return rest
+
+
+def _with_text_before_calls(messages: list[Message]) -> list[Message]:
+    """Text that comes with calls becomes a message of its own."""
+    fitted: list[Message] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            fitted.append({"role": message["role"], "content": message["content"]})
+            message = message | {"content": ""}
+        fitted.append(message)
+    return fitted
+
+
+def _with_text_after_calls(messages: list[Message]) -> list[Message]:
+    """Text that comes with calls joins their first result."""
+    fitted = list(messages)
+    for index, (message, result) in enumerate(itertools.pairwise(messages)):
+        if "tool_calls" in message and message["content"].strip() and result["role"] == "tool":
+            fitted[index] = message | {"content": ""}
+            fitted[index + 1] = result | {"content": _joined([message, result])["content"]}
+    return fitted
+
+
+def _without_empty_turns(messages: list[Message]) -> list[Message]:
+    """Reasoning with no answer counts as empty: not every format has a place for it."""
+    return [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+
+
+def _without_system_after_assistant(messages: list[Message]) -> list[Message]:
+    """It becomes the user's, but joins a result that follows, since none may follow a user."""
+    fitted: list[Message] = []
+    held: list[Message] = []
+    for message in messages:
+        if message["role"] in SYSTEM_ROLES and fitted and fitted[-1]["role"] == "assistant":
+            held.append(message | {"role": "user"})
+            continue
+        if held and message["role"] == "tool":
+            fitted.append(message | {"content": _joined([*held, message])["content"]})
+        else:
+            fitted += [*held, message]
+        held = []
+    return fitted + held
+
+
+def _folded(roles: tuple[str, ...], into: str, messages: list[Message]) -> list[Message]:
+    """Messages with these `roles` join the one before them, if its role is `into`."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if message["role"] in roles and groups and groups[-1][0]["role"] == into:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [_joined(group) for group in groups]
+
+
+def _joined(group: list[Message]) -> Message:
+    return group[0] | {"content": "\n\n".join(m["content"] for m in group if m["content"])}
