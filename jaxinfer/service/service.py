@@ -266,12 +266,14 @@ class Service:
         source: str | Messages,
         params: SamplingParams | None = None,
         tools: Tools | None = None,
+        *,
+        context: int | None = None,  # A text that is far beyond it is refused early.
     ) -> list[int]:
         """The ids that `prepare` makes of this text or conversation."""
         if isinstance(source, str):
             if tools is not None:
                 raise RequestError("tools need messages, not a prompt")
-            return self._builder.encode_text(source)
+            return self._builder.encode_text(source, context)
         return self._builder.encode_messages(source, params, tools)
 
     def detokenize(self, ids: Sequence[int]) -> str:

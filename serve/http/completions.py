@@ -30,7 +30,8 @@ def translate(door: Door, body: Fields) -> Answer:
     adds_start = body.get("add_special_tokens", bool, True)
     body.finish()
     if not adds_start:
-        prompts = [bare_ids(door.service, p) if isinstance(p, str) else p for p in prompts]
+        context = door.service.info()["max_context"]
+        prompts = [bare_ids(door.service, p, context) if isinstance(p, str) else p for p in prompts]
     requests = [_prepare(door, prompt, params, delivery.request_id) for prompt in prompts]
     head = {"id": f"cmpl-{requests[0].id}", "object": "text_completion", "model": model}
     return Chunks(requests, delivery, head, _Choices(requests, params, delivery, speller).write)

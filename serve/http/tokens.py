@@ -38,9 +38,12 @@ def detokenize(door: Door, body: Fields) -> dict[str, Any]:
     return {"prompt": door.service.detokenize(ids)}
 
 
-def bare_ids(service: Service, text: str) -> list[int]:
-    """A text's ids, without the start token that the tokenizer adds."""
-    ids, added = service.tokenize(text), service.tokenize("")
+def bare_ids(service: Service, text: str, context: int | None = None) -> list[int]:
+    """A text's ids, without the start token that the tokenizer adds. They must fit `context`."""
+    ids, added = service.tokenize(text, context=context), service.tokenize("")
     if len(added) > 1 or ids[: len(added)] != added:
         raise RequestError("add_special_tokens cannot be false: this tokenizer adds an end token")
-    return ids if text.startswith(service.detokenize(added)) else ids[1:]
+    bare = ids if text.startswith(service.detokenize(added)) else ids[1:]
+    if context is not None and len(bare) > context:  # Before the next of many prompts is read.
+        raise RequestError(f"the prompt has {len(bare)} tokens, more than the context of {context}")
+    return bare
