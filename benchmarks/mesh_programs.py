@@ -11,6 +11,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 from unittest import mock
 
@@ -42,9 +43,14 @@ class _Pretend(Device):
         return Device(here[0], 0, 0, shape=self.shape, everyone=here).mesh(replica)
 
 
+def as_h100() -> AbstractContextManager[object]:
+    """Plans made inside are an H100's, and their programs can be lowered here."""
+    card = _Pretend(**vars(named_device("h100", None)))
+    return mock.patch.object(plan, "find_device", lambda _: card)
+
+
 def plan_as_h100(model: str, options: dict[str, object]) -> Plan:
-    card = named_device("h100", None)
-    with mock.patch.object(plan, "find_device", lambda _: _Pretend(**vars(card))):
+    with as_h100():
         return plan_model(model, options, random_weights=True).plan
 
 

@@ -1,8 +1,9 @@
-"""The check that `benchmarks.grid` makes on a GPU, here on a tiny hybrid with its MTP head."""
+"""What can be checked of `benchmarks.grid` without a GPU."""
 
 import pytest
 
 from benchmarks.grid import cases, checks
+from benchmarks.mesh_programs import as_h100, lowered_for
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.checkpoints.families import FAMILIES
 from jaxinfer.runtime import Asked
@@ -15,9 +16,26 @@ def test_every_family_has_a_case():
     assert covered == FAMILIES.keys() - other_spellings
 
 
+@pytest.mark.slow
+@pytest.mark.lowers_kernels
+@pytest.mark.parametrize("name", cases.CASES)
+def test_a_step_a_round_and_a_prefill_lower_for_cuda(name):
+    with as_h100():
+        plan = cases.plan_case(name, "auto", 256)
+    assert plan.info()["kernels"] == "pallas"
+    catalog = plan.catalog
+    programs = (
+        catalog.decode_name(256),
+        catalog.decode_name(8, catalog.most_drafts[8]),
+        catalog.prefill_name(catalog.prefill_buckets[-1]),
+    )
+    for program in programs:
+        assert "mosaic_gpu" in lowered_for(catalog.serving[program], "cuda")
+
+
 @pytest.mark.thorough
 @pytest.mark.optimised
-def test_it_reaches_every_program(tmp_path, monkeypatch):
+def test_the_check_reaches_every_program_of_a_tiny_hybrid(tmp_path, monkeypatch):
     tiny = open_checkpoint(str(write_family(tmp_path, "qwen3_5", mtp=True, dtype="bfloat16")))
     asked = Asked(tiny.config, None, None, tiny.mtp.drafter)
     monkeypatch.setattr(cases, "asked_for", lambda _: asked)

@@ -1,9 +1,8 @@
 """Real shapes, cut to a few layers, and without weights."""
 
-from dataclasses import replace
-
 import pytest
 
+from benchmarks.grid.cases import few_layers
 from benchmarks.mesh_programs import exchanges, lowered_for, plan_as_h100, steps_of, weight_bytes
 from jaxinfer.service import planning
 
@@ -14,10 +13,7 @@ LAYERS, HIDDEN = 2, 5120
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
     def shorter(asked, *others, plan=planning._plan):
-        blocks = tuple(dict.fromkeys(asked.config.varied_blocks))
-        config = replace(asked.config, layers=len(blocks) or LAYERS, varied_blocks=blocks)
-        tapped = getattr(asked.drafter, "taps", ())
-        return plan(asked if tapped else asked._replace(config=config), *others)
+        return plan(few_layers(asked), *others)
 
     monkeypatch.setattr(planning, "_plan", shorter)
 
