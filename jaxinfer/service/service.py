@@ -192,16 +192,19 @@ class Service:
             for reply in changed:
                 yield reply.take_delta()
 
-    async def astream(self, *requests: Request) -> AsyncGenerator[Delta, None]:
+    async def astream(
+        self, *requests: Request, inbox: asyncio.Queue[News] | None = None
+    ) -> AsyncGenerator[Delta, None]:
         """As `stream`, except that a reader that falls behind gets fewer, larger deltas.
 
         Several requests are admitted all or none, and their choices are numbered through them.
+        Unread events wait in `inbox`, which a server gives so that it can measure them.
         """
         replies = [reply for request in requests for reply in self._replies(request)]
         indices = {reply: index for index, reply in enumerate(replies)}
         # A delta does not say whether its text came before a call or after it.
         most = 1 if any(request.reply.calls for request in requests) else _MERGED_EVENTS
-        inbox: asyncio.Queue[News] = asyncio.Queue()
+        inbox = inbox or asyncio.Queue()
         loop, handoff = asyncio.get_running_loop(), self._handoff
         if handoff is None or handoff.loop is not loop:
             self._handoff = handoff = Handoff(loop)
@@ -331,7 +334,7 @@ class Service:
 
     @property
     def busy(self) -> bool:
-        """Whether any stream is still being read, or any call of `off_loop` is unfinished."""
+        """Whether any stream is still being read, or any call of `off_loop` is awaited."""
         return bool(self._traffic.readers) or self._workers.busy
 
     def abandon(self, reason: str) -> None:

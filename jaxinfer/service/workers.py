@@ -49,19 +49,25 @@ class Workers:
         self._large = _Lane(_LARGE_THREADS, "jaxinfer-large-worker", shared=True)
         self._waiting = _Lane(_WAITING_THREADS, "jaxinfer-waiting-worker", shared=False)
         self._lanes = (self._usual, self._large, self._waiting)
+        self._awaited: set[Callable[[], Any]] = set()
 
     @property
     def busy(self) -> bool:
-        return any(lane.calls for lane in self._lanes)
+        """Whether anyone waits for a result. A cancelled call may run on, and does not count."""
+        return bool(self._awaited)
 
     async def run(self, caller: Caller, fn: Callable[..., T], *args: Any) -> T:
         """If cancelled, a call that has not begun never does."""
         size = sum(len(arg) for arg in args if isinstance(arg, str | bytes | bytearray))
         lane = self._large if size >= LARGE_BYTES else self._usual
         work = partial(fn, *args)
-        with contextlib.suppress(_MustWait):
-            return await asyncio.wrap_future(lane.submit(caller, size, work))
-        return await asyncio.wrap_future(self._waiting.submit(caller, size, work))
+        self._awaited.add(work)
+        try:
+            with contextlib.suppress(_MustWait):
+                return await asyncio.wrap_future(lane.submit(caller, size, work))
+            return await asyncio.wrap_future(self._waiting.submit(caller, size, work))
+        finally:
+            self._awaited.discard(work)
 
     def close(self) -> None:
         for lane in self._lanes:
