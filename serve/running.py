@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import os
-import signal
-import threading
+import resource
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +13,13 @@ from jaxinfer.errors import OptionError
 from jaxinfer.service import Service
 from serve.access import Access
 from serve.addresses import check_address, is_loopback
+from serve.exiting import StopSignal, close_or_exit, exit_soon
 from serve.origins import ANY
 
 logger = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _POLL_SECONDS = 0.05
 _FLUSH_SECONDS = 3.0  # After the drain, for each port to send what it holds.
-_CLOSE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,32 +49,36 @@ class Listening:
             logger.warning("Any web page may use the model; list origins, or set --api-key")
 
 
-async def serve_until_stopped(
+def serve_until_stopped(
     service: Service, where: Listening, announce: Callable[[str], None]
 ) -> None:
-    stop = asyncio.Event()
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    """Closes the service. If this returns, the process has only seconds left."""
+    _allow_more_open_files()
+    try:
+        asyncio.run(_serve(service, where, announce))
+    finally:
+        close_or_exit(service)
+    exit_soon()
+
+
+async def _serve(service: Service, where: Listening, announce: Callable[[str], None]) -> None:
+    stop = StopSignal(where.drain_seconds)
     async with contextlib.AsyncExitStack() as stack:
-        doors = _doors(service, where, stop.is_set)
+        doors = _doors(service, where, lambda: stop.received)
         addresses = {name: await stack.enter_async_context(door) for name, door in doors.items()}
         for name, address in addresses.items():
             announce(f"{name} listening on {address}")
         await stop.wait()
-        # A second signal ends the process without waiting for requests in progress.
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
         await _drain(service, where.drain_seconds)
+    # `asyncio.run` waits for the threads of this executor, so it gets one that has none.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
 
 
-def close_or_exit(service: Service) -> None:
-    """A thread that waits for a dead device cannot be stopped, nor can Python exit around it."""
-    closing = threading.Thread(target=service.close, daemon=True)
-    closing.start()
-    closing.join(_CLOSE_SECONDS)
-    if closing.is_alive():
-        logger.error("The device has not answered for %g s; exiting without it", _CLOSE_SECONDS)
-        os._exit(1)
+def _allow_more_open_files() -> None:
+    """The usual soft limit of 1,024 is fewer than the connections of a full queue."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _doors(

@@ -1,6 +1,5 @@
 """`jaxinfer serve`."""
 
-import asyncio
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +17,7 @@ from serve.cli.options import (
     model_options,
 )
 from serve.origins import Origins
-from serve.running import Listening, close_or_exit, serve_until_stopped
+from serve.running import Listening, serve_until_stopped
 
 _default_flags = gather_flags(
     "defaults",
@@ -106,10 +105,7 @@ def serve(
         where.check()
         params = SamplingParams(**defaults)
         service = open_ready(group, model, options, random_weights=random_weights, defaults=params)
-        try:
-            service.max_queue = max_queue
-            if watchdog_seconds:
-                service.watch(watchdog_seconds)
-            asyncio.run(serve_until_stopped(service, where, typer.echo))
-        finally:
-            close_or_exit(service)
+        service.max_queue = max_queue
+        if watchdog_seconds:
+            service.watch(watchdog_seconds)
+        serve_until_stopped(service, where, typer.echo)

@@ -7,9 +7,11 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import grpc
 import pytest
@@ -24,8 +26,8 @@ from tests.serve.harness import ROOT, choices, seeded, serve_process, wait_until
 TOKENS = 1000
 # Slow until two requests run. Then the device waits to be told: "g" to go on, "f" to fail.
 HELD_DEVICE = """
-import os, serve.running
-serve.running._CLOSE_SECONDS = {close_seconds}
+import os, serve.exiting
+serve.exiting._CLOSE_SECONDS = {close_seconds}
 service = fake_service(step_delay=0.05)
 def hold(method, slots):
     if method == "decode" and len(slots) == 2:
@@ -142,6 +144,57 @@ def test_a_silent_device_hangs_no_shutdown():
         assert "exiting without it" in process.stderr.read()
 
 
+# `prepare` never returns. Given "gil", it then keeps the GIL, as C code may.
+STUCK_WORKER = """
+import ctypes, os, serve.exiting
+serve.exiting._THREADS_SECONDS, serve.exiting._LAST_SECONDS = 0.1, {last_seconds}
+service = fake_service()
+def prepare(**_):
+    print("stuck", flush=True)
+    os.read(0, 3)
+    os.write(1, b"frozen\\n")
+    ctypes.PyDLL(None).sleep(600)
+service.prepare = prepare
+"""
+
+
+@contextlib.contextmanager
+def stuck(*arguments, last_seconds=20):
+    setup = STUCK_WORKER.format(last_seconds=last_seconds)
+    with (
+        serve_process(setup, "--no-grpc", *arguments, ports=1) as process,
+        contextlib.closing(HTTPConnection(process.http)) as client,
+    ):
+        client.request("POST", "/v1/completions", '{"prompt": "a"}')
+        assert process.stdout.readline() == "stuck\n"
+        yield process, client
+
+
+def test_a_worker_whose_client_has_left_does_not_delay_the_exit():
+    with stuck("--drain-seconds", 600) as (process, client):
+        client.close()
+        process.terminate()
+        assert process.wait(15) == 0
+
+
+def test_a_worker_that_takes_the_gil_during_the_drain_does_not_prevent_the_exit():
+    with stuck("--drain-seconds", 2, last_seconds=0) as (process, _):
+        process.terminate()
+        wait_until(lambda: http(f"http://{process.http}/health")[0] == 503)
+        tell(process, "gil")
+        assert process.wait(15) == -signal.SIGALRM
+
+
+@pytest.mark.thorough
+def test_a_worker_that_already_has_the_gil_does_not_prevent_the_exit():
+    with stuck() as (process, _):
+        tell(process, "gil")
+        assert process.stdout.readline() == "frozen\n"
+        time.sleep(1)
+        process.terminate()
+        assert process.wait(25) == -signal.SIGALRM
+
+
 def test_the_key_tls_and_names_hold_on_both_ports(tmp_path):
     cert, key = write_certificate(tmp_path)
     flags = ["--tls-cert", cert, "--tls-key", key, "--max-queue", 1]
@@ -176,8 +229,9 @@ def test_the_key_tls_and_names_hold_on_both_ports(tmp_path):
 def unserved(monkeypatch, fake_model):
     """Stops where the ports would open, and records what had happened by then."""
 
-    async def serve(service, where, announce):
+    def serve(service, where, announce):
         fake_model.where, fake_model.calls = where, [name for name, _ in service.runner.calls]
+        service.close()
 
     monkeypatch.setattr("serve.cli.serve.serve_until_stopped", serve)
     return fake_model
