@@ -1,4 +1,4 @@
-"""What the calls of every service share: the key check, parsing and status codes.
+"""What the calls of every service share: the key check, reads, writes and status codes.
 
 Work that grows with a request (parsing, checking, tokenising) runs in a thread, so that it holds up
 no other stream. Handlers take raw bytes, since gRPC's own parsing runs on the event loop and
@@ -7,23 +7,24 @@ answers a malformed message with UNKNOWN and a traceback.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
-from urllib.parse import unquote
 
 import grpc
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import Message
 from grpc.aio import ServicerContext
 
 from jaxinfer.errors import EngineError, InternalError, QueueFullError, RequestError
-from jaxinfer.service import Caller, Service
-from serve import faults
+from jaxinfer.outputs import Delta
+from jaxinfer.service import Caller, Request, Service
+from serve import faults, slow_clients
 from serve.access import Access
+from serve.grpc.peers import address_of, disconnect
+from serve.grpc.uploads import Upload, Uploads
+from serve.slow_clients import Backlog, Wait, Waits, unread_replies
 
-M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 # Returns a unary call's response. A streaming method sends its own, and returns None. A hang-up or
 # a deadline cancels it. As a generator, one suspended at a yield would keep generating.
@@ -50,6 +51,11 @@ class Door:
     name: str  # What the model is served as.
     draining: Callable[[], bool]
     access: Access
+    port: int
+    uploads: Uploads = field(default_factory=Uploads)
+    unread: Waits = field(default_factory=unread_replies)
+    undelivered: Waits = field(default_factory=lambda: Waits(slow_clients.MAX_UNREAD_BYTES))
+    idle: Waits = field(default_factory=Waits)
 
     @property
     def ready(self) -> bool:
@@ -61,11 +67,12 @@ class Door:
 
 
 class Refusal(Exception):
-    """Ends a call with this status."""
+    """Ends a call with this status. gRPC still holds `unsent` bytes of the call's last message."""
 
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+    def __init__(self, code: grpc.StatusCode, details: str, unsent: int = 0) -> None:
         super().__init__(details)
         self.code = code
+        self.unsent = unsent
 
 
 class _CallEnded(Exception):
@@ -73,16 +80,36 @@ class _CallEnded(Exception):
 
 
 class Call:
-    """One call's messages, in and out."""
+    """One call's messages, in and out. If the client is too slow with either, it is dropped."""
 
     def __init__(self, door: Door, context: ServicerContext, caller: Caller) -> None:
         self.caller = caller
+        self.backlog = Backlog()
         self._door = door
         self._context = context
+        self._timeout = asyncio.timeout(None)  # Dropping the call makes it expire.
+        self._dropped: Refusal | None = None
+        self._headers_sent = False
+
+    async def run(self, method: Method) -> None:
+        try:
+            async with self._timeout:
+                if (response := await method(self)) is not None:
+                    await self.send(response)
+        except _CallEnded:
+            pass
+        except TimeoutError as error:
+            raise self._dropped or error from None
 
     async def receive(self) -> bytes | None:
         """The next message, or None if the client has sent its last."""
-        data = await self._context.read()
+        drop = partial(self._drop, "the request arrived too slowly")
+        peer = self._context.peer()
+        async with self._door.uploads.turn(Upload(self.caller, drop, connection=peer)):
+            # gRPC fills in a read's result even after its cancellation, so the read must live on.
+            reading = asyncio.ensure_future(self._context.read())
+            reading.add_done_callback(lambda read: read.cancelled() or read.exception())  # No log.
+            data = await asyncio.shield(reading)
         return None if data is grpc.aio.EOF else data
 
     async def request(self) -> bytes:
@@ -94,14 +121,39 @@ class Call:
         """Reads the request, and passes it to `fn` on a worker thread."""
         return await self._door.service.off_loop(fn, await self.request(), caller=self.caller)
 
+    def deltas(self, request: Request) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
+        self.backlog.add_requests([request])
+        return contextlib.aclosing(self._door.service.astream(request, inbox=self.backlog))
+
     async def send(self, response: Message) -> None:
+        data = response.SerializeToString()
+        drop = partial(self._drop, "the reply was read too slowly", len(data))
+        # The message is held as an object, as bytes, and by gRPC.
+        size = 3 * len(data)
+        wait = self._door.unread.add(Wait(self.caller, drop, lambda: self.backlog.size + size))
         try:
-            await self._context.write(response.SerializeToString())
+            if not self._headers_sent:  # If they went with a dropped write, no status could follow.
+                self._headers_sent = True
+                await self._context.send_initial_metadata(())
+            await self._context.write(data)
         except grpc.aio.BaseError:
             raise _CallEnded from None
+        finally:
+            self._door.unread.discard(wait)
 
     async def idle_until(self, event: asyncio.Event) -> None:
-        await event.wait()
+        drop = partial(self._drop, "too many calls are open and idle")
+        wait = self._door.idle.add(Wait(self.caller, drop))
+        try:
+            await event.wait()
+        finally:
+            self._door.idle.discard(wait)
+
+    def _drop(self, reason: str, unsent: int = 0) -> None:
+        if self._dropped is None:
+            self._dropped = Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, reason, unsent)
+            with contextlib.suppress(RuntimeError):  # The call has already ended.
+                self._timeout.reschedule(asyncio.get_running_loop().time())
 
 
 def service_handler(door: Door, name: str, methods: Mapping[str, Method]) -> grpc.GenericRpcHandler:
@@ -119,14 +171,20 @@ async def _handle(
     door: Door, method: Method, needs_key: bool, _: object, context: ServicerContext
 ) -> None:
     try:
-        call = Call(door, context, _admit(door.access, context, needs_key))
-        with contextlib.suppress(_CallEnded):
-            if (response := await method(call)) is not None:
-                await call.send(response)
-        return
+        caller = _admit(door.access, context, needs_key)
+        return await Call(door, context, caller).run(method)
     except Exception as error:
-        code, details = _status(error)
-    await context.abort(code, details[:_MAX_DETAILS_LENGTH])
+        code, details, unsent = _status(error)
+        faults.forget(error)
+    wait = None
+    if unsent:  # The status waits behind that message, until the client reads or disconnects.
+        hang_up = partial(disconnect, context.peer(), door.port)
+        wait = door.undelivered.add(Wait(caller, hang_up, lambda: unsent))
+    try:
+        with contextlib.suppress(grpc.aio.InternalError):  # The client has left.
+            await context.abort(code, details[:_MAX_DETAILS_LENGTH])
+    finally:
+        door.undelivered.discard(wait)
 
 
 def _admit(access: Access, context: ServicerContext, needs_key: bool) -> Caller:
@@ -138,36 +196,13 @@ def _admit(access: Access, context: ServicerContext, needs_key: bool) -> Caller:
     if needs_key and access.api_keys and key is None:
         details = "send this server's API key as `authorization: Bearer KEY`"
         raise Refusal(grpc.StatusCode.UNAUTHENTICATED, details)
-    return Caller(key, _peer(context)[0])
+    return Caller(key, address_of(context.peer())[0])
 
 
-def _peer(context: ServicerContext) -> tuple[str, int]:
-    """gRPC writes it as ipv4:127.0.0.1:4000 or ipv6:%5B::1%5D:4000."""
-    host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
-    return host.strip("[]"), int(port or 0)
-
-
-def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+def _status(error: Exception) -> tuple[grpc.StatusCode, str, int]:
     if isinstance(error, Refusal):
-        return error.code, str(error)
+        return error.code, str(error), error.unsent
     for kind, code in _CODES.items():
         if isinstance(error, kind):
-            return code, str(error)
-    return grpc.StatusCode.INTERNAL, faults.report(error)
-
-
-def parse(kind: type[M], data: bytes) -> M:
-    try:
-        request = kind.FromString(data)
-    except DecodeError as error:
-        raise RequestError(f"the request is malformed: {error}") from None
-    refuse_unknown_fields(request)
-    return request
-
-
-def refuse_unknown_fields(*messages: Message) -> None:
-    """A newer client's setting must not be dropped in silence."""
-    for message in messages:
-        if unknown := UnknownFieldSet(message):
-            number, name = unknown[0].field_number, message.DESCRIPTOR.name
-            raise RequestError(f"this server does not know field {number} of {name}")
+            return code, str(error), 0
+    return grpc.StatusCode.INTERNAL, faults.report(error), 0

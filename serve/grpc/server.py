@@ -23,6 +23,9 @@ _UNWIND_SECONDS = 2.0
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server silently takes half of the connections.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Probing widens every stream's window, so that a request could arrive before its turn.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.server_handshake_timeout_ms", 30_000),
     # By default, a client that pings while its call is queued or prefilling is disconnected.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -51,15 +54,15 @@ async def serving(
     """
     check_address(host, port)
     access = access or Access()
-    door = Door(service, names[0] if names else service.name, draining, access)
     server = grpc.aio.server(options=_SERVER_OPTIONS)
+    port = _listen(server, host, port, access)
+    door = Door(service, names[0] if names else service.name, draining, access, port)
     health = _add_services(server, door)
-    address = _listen(server, host, port, access)
     earlier = asyncio.all_tasks()
     await server.start()
     watcher = asyncio.create_task(_report_failure(door, health))
     try:
-        yield address
+        yield join(host, port)
     finally:
         watcher.cancel()
         health.stopped.set()
@@ -83,13 +86,13 @@ def _add_services(server: grpc.aio.Server, door: Door) -> Health:
     return health
 
 
-def _listen(server: grpc.aio.Server, host: str, port: int, access: Access) -> str:
+def _listen(server: grpc.aio.Server, host: str, port: int, access: Access) -> int:
     address = join(host, port)
     try:
         if access.tls_cert is None or access.tls_key is None:
-            return join(host, server.add_insecure_port(address))
+            return server.add_insecure_port(address)
         pair = (access.tls_key.read_bytes(), access.tls_cert.read_bytes())
-        return join(host, server.add_secure_port(address, grpc.ssl_server_credentials([pair])))
+        return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise OptionError(f"cannot listen on {address}") from None
 

@@ -1,7 +1,6 @@
 """The Inference service: each call is a translation of one call on `Service`."""
 
 import asyncio
-import contextlib
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,8 @@ from jaxinfer.errors import RequestError
 from jaxinfer.service import Caller, Request, Service
 from serve.grpc import conversations, convert
 from serve.grpc import inference_pb2 as pb
-from serve.grpc.calls import Call, Door, Method, parse, refuse_unknown_fields
+from serve.grpc.calls import Call, Door, Method
+from serve.grpc.parsing import parse, refuse_unknown_fields
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
@@ -26,7 +26,7 @@ def inference_methods(door: Door) -> dict[str, Method]:
 async def _generate(door: Door, call: Call) -> None:
     door.refuse_if_draining()
     request = await call.off_loop(partial(_prepare, door.service, call.caller))
-    async with contextlib.aclosing(door.service.astream(request)) as deltas:
+    async with call.deltas(request) as deltas:
         async for delta in deltas:
             if delta.prompt_logprobs:
                 await call.send(await asyncio.to_thread(convert.delta_to_proto, delta))

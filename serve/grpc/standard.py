@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
-from serve.grpc.calls import Call, Method, Refusal, parse
+from serve.grpc.calls import Call, Method, Refusal
+from serve.grpc.parsing import parse
 
 HEALTH_NAME = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 REFLECTION_NAME = reflection.SERVICE_NAME
@@ -21,7 +22,7 @@ _Response = health_pb2.HealthCheckResponse
 
 class Health:
     """grpc_health's servicer writes to a watcher under a lock, so one that does not read would
-    block the other watchers and the server's shutdown.
+    keep the status from ever changing.
     """
 
     def __init__(self, services: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Delta, Logprob
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Caller, Request, Service
-from serve.grpc.calls import parse, refuse_unknown_fields
+from serve.grpc.parsing import parse, refuse_unknown_fields
 
 # Any other field that is set is refused, so one that a newer protocol adds is too.
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}

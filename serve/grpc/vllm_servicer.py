@@ -19,7 +19,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.outputs import Delta
 from jaxinfer.service import Request, Service
-from serve.grpc.calls import Call, Door, Method, Refusal, parse
+from serve.grpc.calls import Call, Door, Method, Refusal
+from serve.grpc.parsing import parse
 from serve.grpc.vllm_convert import Choice, prepare
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -70,7 +71,7 @@ class _VllmEngine:
         with contextlib.closing(_Relay(choices, call)) as relay:
             if not aborted:
                 async with self._abortable(call.caller.key, request.id):
-                    await relay.run(self._service, request)
+                    await relay.run(request)
             await relay.end()
 
     async def _prepare(self, call: Call) -> tuple[Request, bool, bool]:
@@ -173,8 +174,8 @@ class _Relay:
         self._call = call
         self._sending: asyncio.Task[None] | None = None
 
-    async def run(self, service: Service, request: Request) -> None:
-        async with contextlib.aclosing(service.astream(request)) as deltas:
+    async def run(self, request: Request) -> None:
+        async with self._call.deltas(request) as deltas:
             async for delta in deltas:
                 self._sending = asyncio.create_task(self._pass_on(delta))
                 await asyncio.shield(self._sending)
@@ -183,9 +184,10 @@ class _Relay:
         """smg numbers the choices of an unstreamed reply as they arrive, so they go in order."""
         if self._sending is not None:
             await self._sending
-        for choice in self._choices:
-            for response in choice.end():
-                await self._call.send(response)
+        responses = [response for choice in self._choices for response in choice.end()]
+        self._call.backlog.size += 2 * sum(response.ByteSize() for response in responses)
+        for response in responses:
+            await self._call.send(response)
 
     def close(self) -> None:
         if self._sending is not None:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxinfer.checks import one_line
 from jaxinfer.service import Caller
+from serve import slow_clients
 from serve.access import Access
 from serve.http import chat, completions, messages, models, responses, tokens
 from serve.http.door import Door
@@ -33,8 +34,9 @@ _COUNTING: dict[str, Translation] = {
 
 def build_app(door: Door, access: Access, metrics: Metrics | None) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    uploads = slow_clients.Waits(slow_clients.MAX_UPLOAD_BYTES)
     posts = {
-        path: Endpoint(door, translate, generates=path in _GENERATING)
+        path: Endpoint(door, translate, uploads, generates=path in _GENERATING)
         for path, translate in (_GENERATING | _COUNTING).items()
     }
     for path, endpoint in posts.items():

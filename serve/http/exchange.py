@@ -4,6 +4,7 @@ No framework code runs between a delta and its one write.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,14 +15,17 @@ from starlette.types import Receive, Scope, Send
 
 from jaxinfer.checks import show
 from jaxinfer.outputs import Delta
+from jaxinfer.service import Caller, Service
+from serve import faults, slow_clients
 from serve.http import wire
 from serve.http.door import Answer, Door
 from serve.http.errors import ApiError, as_api_error, shutting_down
 from serve.http.fields import Fields
+from serve.slow_clients import Backlog, Wait, Waits
 
 MAX_BODY_BYTES = 16 * 2**20
-BODY_SECONDS = 60.0
 
+_WRITE_BYTES = 2**18
 _QUICK_LOGPROBS = 8  # A delta with more is written on a thread,
 _QUICK_PROMPT = 4096  # as is a choice's first one, which may repeat a prompt longer than this.
 _STREAM_HEADERS = {
@@ -36,27 +40,31 @@ Translation = Callable[[Door, Fields], Answer | dict[str, Any]]
 class Endpoint:
     """An ASGI app. `translate` runs on a worker thread, and gives a body or an `Answer` to run."""
 
-    def __init__(self, door: Door, translate: Translation, *, generates: bool) -> None:
+    def __init__(
+        self, door: Door, translate: Translation, uploads: Waits, *, generates: bool
+    ) -> None:
         self._door = door
+        self._uploads = uploads
         self._translate = translate
         self._generates = generates
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(scope, send)
+        reply, door = Reply(scope, send), replace(self._door, caller=scope["state"]["caller"])
         try:
-            if self._generates and self._door.draining():
+            if self._generates and door.draining():
                 raise shutting_down()
-            data = await _read_body(Headers(scope=scope), receive)
+            data = await _read_body(Headers(scope=scope), receive, self._uploads, door.caller)
             if data is not None:
-                door = replace(self._door, caller=scope["state"]["caller"])
                 await self._until_hang_up(door, data, receive, reply)
         except asyncio.CancelledError:  # Only the server does this, when its grace has run out.
             await reply.fail(shutting_down())
         except Exception as error:
-            await reply.fail(as_api_error(error))
+            refusal, data = as_api_error(error), None
+            faults.forget(error)
+            await reply.fail(refusal)
 
     async def _until_hang_up(
-        self, door: Door, data: bytes, receive: Receive, reply: "Reply"
+        self, door: Door, data: bytearray, receive: Receive, reply: "Reply"
     ) -> None:
         work = asyncio.ensure_future(self._answer(door, data, reply))
         hang_up = asyncio.ensure_future(receive())  # After the body, nothing else can come.
@@ -69,31 +77,41 @@ class Endpoint:
         if not work.cancelled():
             work.result()
 
-    async def _answer(self, door: Door, data: bytes, reply: "Reply") -> None:
-        service = door.service
-        answer = await service.off_loop(self._prepare, door, data, caller=door.caller)
-        if isinstance(answer, bytes):
-            return await reply.json(answer)
-        async with aclosing(service.astream(*answer.requests)) as stream:
-            if answer.streams:
-                return await reply.events(answer, stream)
-            parts = [delta async for delta in stream]
-        # Not `off_loop`, which may refuse: the work has been done.
-        body = await asyncio.to_thread(lambda: wire.encode(answer.whole(parts)))
-        await reply.json(body)
+    async def _answer(self, door: Door, data: bytearray, reply: "Reply") -> None:
+        answer = await door.service.off_loop(self._prepare, door, data, caller=door.caller)
+        reply.backlog.size += len(data)  # The answer may keep parts of the body.
+        data.clear()  # The request may now wait long in the queue.
+        body = answer if isinstance(answer, bytes) else await _generate(door.service, answer, reply)
+        if body is not None:
+            await reply.json(body)
 
-    def _prepare(self, door: Door, data: bytes) -> Answer | bytes:
+    def _prepare(self, door: Door, data: bytearray) -> Answer | bytes:
         answer = self._translate(door, Fields(wire.parse(data)))
         return wire.encode(answer) if isinstance(answer, dict) else answer
+
+
+async def _generate(service: Service, answer: Answer, reply: "Reply") -> bytes | None:
+    """Sends the events of a stream, or else returns the whole body."""
+    reply.backlog.add_requests(answer.requests)
+    inbox = reply.backlog if answer.streams else None
+    async with aclosing(service.astream(*answer.requests, inbox=inbox)) as stream:
+        if answer.streams:
+            await reply.events(answer, stream)
+            return None
+        parts = [delta async for delta in stream]
+    # Not `off_loop`, which may refuse: the work has been done.
+    return await asyncio.to_thread(lambda: wire.encode(answer.whole(parts)))
 
 
 class Reply:
     """The sending half of an exchange."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
+        self.backlog = scope["state"]["backlog"] = Backlog()  # The connection reads its size.
         self._scope = scope
         self._send = send
         self._started = False
+        self._unsent: deque[tuple[bytes, bool]] = deque()  # Each with whether more follows.
         self._streaming: Answer | None = None
 
     async def json(self, body: bytes, status: int = 200, **headers: str) -> None:
@@ -119,10 +137,12 @@ class Reply:
                 await self._write((opening + text).encode(), more=True)
                 opening = ""
             delta = await anext(stream, None)
-        await self._write((await asyncio.to_thread(answer.end)).encode(), more=False)
+        closing = await asyncio.to_thread(answer.end)
         self._streaming = None
+        await self._write(closing.encode(), more=False)
 
     async def fail(self, error: ApiError) -> None:
+        await self._flush()  # The rest of a write that was cancelled.
         if self._streaming is not None:
             await self._write(self._streaming.fail(error).encode(), more=False)
         elif not self._started:
@@ -135,7 +155,19 @@ class Reply:
         self._started = True
 
     async def _write(self, body: bytes, *, more: bool) -> None:
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        """In pieces, since asyncio's TLS takes one write of any size without asking for a pause."""
+        for start in range(0, len(body) or 1, _WRITE_BYTES):
+            end = start + _WRITE_BYTES
+            self._unsent.append((body[start:end], more or end < len(body)))
+        self.backlog.size += 2 * len(body)  # Whole, and in pieces.
+        await self._flush()
+        self.backlog.size -= 2 * len(body)
+
+    async def _flush(self) -> None:
+        while self._unsent:
+            piece, more = self._unsent[0]
+            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+            self._unsent.popleft()
 
 
 def speaks_anthropic(scope: Scope) -> bool:
@@ -145,22 +177,36 @@ def speaks_anthropic(scope: Scope) -> bool:
     return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
+async def _read_body(
+    headers: Headers, receive: Receive, uploads: Waits, caller: Caller
+) -> bytearray | None:
     """None if the client left."""
     if (encoding := headers.get("content-encoding", "identity")) != "identity":
         raise ApiError(415, f"Content-Encoding {show(encoding)} is not supported")
     too_large = f"the body is larger than the limit of {MAX_BODY_BYTES} bytes"
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise ApiError(413, too_large)
-    body = bytearray()
+    body, timeout = bytearray(), asyncio.timeout(slow_clients.UPLOAD_SECONDS)
+    late = f"within {slow_clients.UPLOAD_SECONDS:g} seconds"
+
+    def drop() -> None:
+        nonlocal late
+        if not timeout.expired():
+            late = "before the server needed its room for other uploads"
+            timeout.reschedule(asyncio.get_running_loop().time())
+
+    wait = uploads.add(Wait(caller, drop, lambda: len(body)))
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with timeout:
             while (message := await receive())["type"] == "http.request":
                 body += message["body"]
                 if len(body) > MAX_BODY_BYTES:
                     raise ApiError(413, too_large)
                 if not message["more_body"]:
-                    return bytes(body)
+                    return body
     except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS:g} seconds") from None
+        body.clear()
+        raise ApiError(408, f"the body did not arrive {late}") from None
+    finally:
+        uploads.discard(wait)
     return None

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 from jaxinfer.checks import one_line, show
 from serve.http.errors import ApiError
 
+MAX_CHILDREN = 1 << 15  # Objects in one array.
+
 Kinds = type | tuple[type, ...]
 
 _KIND_NAMES = {
@@ -79,6 +81,8 @@ class Fields:
 
     def children(self, name: str) -> list["Fields"]:
         items, path = self.get(name, list, []), self._name(name)
+        if len(items) > MAX_CHILDREN:
+            self.refuse(name, f"has {len(items)} items; the limit is {MAX_CHILDREN}")
         children = [Fields(item, f"{path}[{index}]") for index, item in enumerate(items)]
         self._children += children
         return children

@@ -14,16 +14,16 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from jaxinfer.errors import OptionError
-from jaxinfer.service import Service
+from jaxinfer.service import Caller, Service
 from serve.access import Access
 from serve.addresses import check_address, join
 from serve.http.app import build_app
 from serve.http.door import Door
 from serve.metrics import Metrics
+from serve.slow_clients import Wait, Waits, unread_replies
 
 STOP_GRACE_SECONDS = 5.0
 HEADER_SECONDS = 30.0
-STALL_SECONDS = 300.0
 # Longer than the minute for which load balancers keep an idle connection, so that they close first.
 KEEP_ALIVE_SECONDS = 75
 
@@ -65,9 +65,10 @@ async def serving(
     access.check()
     check_address(host, port)
     state, tls = ServerState(), _tls(access)
+    idle, unread = Waits(), unread_replies()
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(config, state, {}),
+            lambda: _Connection(config, state, idle, unread),
             host.strip("[]"),
             port,
             ssl=tls,
@@ -84,10 +85,16 @@ async def serving(
 
 
 class _Connection(H11Protocol):
-    """Adds the deadlines that uvicorn lacks: for headers to arrive, and for a reply to be read."""
+    """Adds the limits that uvicorn lacks: on connections with no request, and on unread replies."""
 
-    _headers_due: asyncio.TimerHandle | None = None
-    _reading_due: asyncio.TimerHandle | None = None
+    def __init__(
+        self, config: uvicorn.Config, state: ServerState, idle: Waits, unread: Waits
+    ) -> None:
+        super().__init__(config, state, {})
+        self._idle, self._unread = idle, unread
+        self._idle_wait: Wait | None = None
+        self._unread_wait: Wait | None = None
+        self._headers_due: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -97,18 +104,32 @@ class _Connection(H11Protocol):
         super().data_received(data)
         self._await_headers()
 
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._note_if_idle()
+
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._reading_due = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+        state = self.scope["state"] if self.scope else {}
+
+        def size() -> int:
+            backlog = state["backlog"].size if "backlog" in state else 0
+            return backlog + self.transport.get_write_buffer_size()
+
+        caller = state.get("caller") or self._peer()
+        self._unread_wait = self._unread.add(Wait(caller, self.transport.abort, size))
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        _cancel(self._reading_due)
+        self._unread.discard(self._unread_wait)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         _cancel(self._headers_due)
-        _cancel(self._reading_due)
+        self._idle.discard(self._idle_wait)
+        self._unread.discard(self._unread_wait)
+        if self.scope:  # uvicorn's objects are in cycles, which would keep it until a collection.
+            self.scope["state"].pop("backlog", None)
 
     def _should_upgrade(self) -> bool:
         """Java's client offers HTTP/2 by default, and uvicorn would warn of each offer."""
@@ -116,11 +137,22 @@ class _Connection(H11Protocol):
 
     def _await_headers(self) -> None:
         """The deadline also bounds the discarding of a body that was refused unread."""
-        if self.cycle is not None and not self.cycle.response_complete:
+        self._note_if_idle()
+        if self._idle_wait is None:
             _cancel(self._headers_due)
             self._headers_due = None
         elif self._headers_due is None:
             self._headers_due = self.loop.call_later(HEADER_SECONDS, self.transport.abort)
+
+    def _note_if_idle(self) -> None:
+        if self.cycle is not None and not self.cycle.response_complete:
+            self._idle.discard(self._idle_wait)
+            self._idle_wait = None
+        elif self._idle_wait is None:
+            self._idle_wait = self._idle.add(Wait(self._peer(), self.transport.abort))
+
+    def _peer(self) -> Caller:
+        return Caller(address=self.client[0] if self.client else None)
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

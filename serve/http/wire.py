@@ -16,10 +16,11 @@ from serve.http.errors import ApiError
 
 MAX_DEPTH = 128
 MAX_NODES = 500_000  # Strings, arrays and objects. Numbers go through Python, which can yield.
+MAX_VALUES = 3_000_000  # Of every kind. Token ids of real text fill 16 MiB sooner.
 MAX_NUMBER_LENGTH = 64
 
 _SLICE = 64
-_UNSTRUCTURAL = bytes(set(range(256)) - set(b'"[]{}'))
+_UNSTRUCTURAL = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
 _SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]..\\u[dD][c-fC-F]|(?P<lone>[89a-fA-F]))")
@@ -27,7 +28,7 @@ _SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]..\\u[dD][c-fC-F]|(?P<lone>[89a-fA
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def parse(data: bytes, name: str = "the body") -> Any:
+def parse(data: bytes | bytearray, name: str = "the body") -> Any:
     try:
         _check_shape(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
         text = data.decode("utf-8-sig")
@@ -53,15 +54,18 @@ def named_event(kind: str, **fields: object) -> str:
     return f"event: {kind}\ndata: {dumps({'type': kind, **fields})}\n\n"
 
 
-def _check_shape(unescaped: bytes) -> None:
+def _check_shape(unescaped: bytes | bytearray) -> None:
     """In `unescaped`, every quote begins or ends a string."""
     if any(found["lone"] for found in _SURROGATES.finditer(unescaped)):
         raise ValueError("is not valid Unicode: it has a lone surrogate")
     marks = np.frombuffer(unescaped.translate(None, _UNSTRUCTURAL), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    punctuation = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    brackets = punctuation[punctuation != ord(",")]
     if len(brackets) + np.count_nonzero(quotes) > 2 * MAX_NODES:
         raise ValueError(f"has more than {MAX_NODES} strings, arrays and objects")
+    if len(punctuation) - len(brackets) >= MAX_VALUES:
+        raise ValueError(f"has more than {MAX_VALUES} values")
     if _NESTING[brackets].cumsum().max(initial=0) > MAX_DEPTH:
         raise ValueError(f"is nested more than {MAX_DEPTH} deep")
 

@@ -23,6 +23,7 @@ from serve.grpc.client import Client, ServerError
 from serve.grpc.inference_pb2_grpc import InferenceStub
 from serve.grpc.server import SERVICE_NAME, check_address, serving
 from tests.serve.harness import ROOT, Server, choices, direct, fake_service, seeded, wait_until
+from tests.serve.raw_grpc import RawConnection
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
@@ -139,6 +140,15 @@ def test_stopping_ends_calls_that_outlast_the_grace(start):
         list(deltas)
     assert caught.value.code == grpc.StatusCode.UNAVAILABLE
     wait_until(lambda: server.service.stats()["running"] == 0)
+
+
+def test_a_watcher_that_does_not_read_cannot_keep_health_green(start):
+    server = start()
+    with contextlib.closing(RawConnection(server.address)) as raw:
+        raw.call("/grpc.health.v1.Health/Watch", b"")
+        wait_until(lambda: raw.pump().answered)
+        server.service.abandon("the test is over")
+        wait_until(lambda: health(server) == {NOT_SERVING})
 
 
 def test_the_client_imports_no_jax(start):

@@ -13,6 +13,7 @@ import openai
 import pytest
 
 from jaxinfer.errors import OptionError
+from serve import slow_clients
 from serve.access import Access
 from serve.http import exchange
 from serve.http import server as http_server
@@ -108,8 +109,9 @@ def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(start, stalled):
     assert sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events) == 400
 
 
-def test_a_reader_that_never_resumes_is_dropped(server, stalled, monkeypatch):
-    monkeypatch.setattr(http_server, "STALL_SECONDS", 0)
+def test_a_reader_that_never_resumes_is_dropped(start, stalled, monkeypatch):
+    monkeypatch.setattr(slow_clients, "UNREAD_SECONDS", 0)
+    server = start()
     dropped, kind = threading.Event(), http_server._Connection
     lost = kind.connection_lost
     monkeypatch.setattr(kind, "connection_lost", lambda *given: (lost(*given), dropped.set()))
@@ -118,6 +120,15 @@ def test_a_reader_that_never_resumes_is_dropped(server, stalled, monkeypatch):
         assert stalled.is_set()
         with pytest.raises((http.client.HTTPException, ConnectionError)):
             response_on(slow)
+
+
+def test_stopping_amid_a_large_unread_reply_logs_nothing(server, stalled, caplog):
+    padding = {"padding": "a" * 4 * exchange._WRITE_BYTES}
+    body = body_for(RESPONSES, metadata=padding)
+    server.send(RESPONSES, body)
+    assert stalled.wait(30)
+    server.close()
+    assert not caplog.records
 
 
 def test_headers_that_never_come(server, monkeypatch):
@@ -132,7 +143,7 @@ def test_headers_that_never_come(server, monkeypatch):
 
 
 def test_a_body_that_never_comes(server, monkeypatch):
-    monkeypatch.setattr(exchange, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(slow_clients, "UPLOAD_SECONDS", 0.05)
     connection = server.connect()
     connection.sendall(HEAD + b"Content-Length: 100\r\n\r\n{")
     assert response_on(connection).status == 408
