@@ -11,7 +11,7 @@ from serve.batch.translation import service_defaults
 from serve.cli.hosts import follow, host_flags, joined, open_ready
 from serve.cli.options import Model, WatchdogSeconds, model_options
 from serve.cli.sampling import sampling_flags, sampling_params
-from serve.running import close_or_exit
+from serve.exiting import close_or_exit
 
 
 @host_flags
