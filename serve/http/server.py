@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -19,6 +20,7 @@ from serve.access import Access
 from serve.addresses import check_address, join
 from serve.http.app import build_app
 from serve.http.door import Door
+from serve.http.handshakes import Handshakes
 from serve.metrics import Metrics
 from serve.slow_clients import Wait, Waits, unread_replies
 
@@ -65,15 +67,11 @@ async def serving(
     access.check()
     check_address(host, port)
     state, tls = ServerState(), _tls(access)
-    idle, unread = Waits(), unread_replies()
+    connection = partial(_Connection, config, state, Waits(), unread_replies())
+    handshakes = Handshakes(tls, connection, HEADER_SECONDS) if tls else None
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(config, state, idle, unread),
-            host.strip("[]"),
-            port,
-            ssl=tls,
-            ssl_handshake_timeout=HEADER_SECONDS if tls else None,
-            backlog=_BACKLOG,
+            handshakes or connection, host.strip("[]"), port, backlog=_BACKLOG
         )
     except OSError as error:
         raise OptionError(f"cannot listen on {join(host, port)}: {error.strerror}") from None
@@ -81,6 +79,8 @@ async def serving(
         yield join(host, listener.sockets[0].getsockname()[1])
     finally:
         listener.close()
+        if handshakes:
+            handshakes.close()
         await _drain(state, grace)
 
 

@@ -18,7 +18,7 @@ from serve.access import Access
 from serve.http import exchange
 from serve.http import server as http_server
 from serve.metrics import Metrics
-from tests.serve.harness import wait_until
+from tests.serve.harness import wait_until, write_certificate
 from tests.serve.http.support import HELLO, ROUTES, Server, body_for, read
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
@@ -275,6 +275,21 @@ def test_tls(start, tmp_path):
         server.ask("/health")
     with pytest.raises(OptionError, match="PEM certificate"):
         start(door={"access": Access(tls_cert=key, tls_key=key)})
+
+
+def test_unfinished_tls_handshakes_make_way(start, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(slow_clients, "MAX_WAITS", 3)
+    cert, key = write_certificate(tmp_path)
+    server = start(door={"access": Access(tls_cert=cert, tls_key=key)})
+    oldest, *_ = (server.connect() for _ in range(3))
+    context = ssl.create_default_context(cafile=cert)
+    with context.wrap_socket(server.connect(), server_hostname="127.0.0.1") as secure:
+        secure.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert response_on(secure).status == 200
+    oldest.settimeout(10)
+    assert closed(oldest)
+    server.close()
+    assert not caplog.records
 
 
 def test_draining_refuses_only_new_generation(start):
