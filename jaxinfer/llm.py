@@ -47,7 +47,12 @@ class LLM:
         each = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise RequestError(f"there are {len(batch)} prompts but {len(each)} params")
-        return Results(self._service.complete(_each("prompts", self._prepare, batch, each)))
+        preparers = {id(one): self._service.preparer(one) for one in each}
+
+        def prepare(prompt: Any, own: Any) -> Request:
+            return preparers[id(own)](_checked_prompt(prompt))
+
+        return Results(self._service.complete(_each("prompts", prepare, batch, each)))
 
     def chat(
         self,
@@ -95,8 +100,12 @@ class LLM:
             request = self._service.prepare(messages=source, params=params, **chat)
         elif _is_batch(source):
             raise RequestError("stream takes one prompt; for a list of prompts, use generate")
+        elif isinstance(source, str):
+            request = self._service.prepare(prompt=source, params=params, **chat)
         else:
-            request = self._prepare(source, params, **chat)
+            request = self._service.prepare(
+                token_ids=_checked_prompt(source), params=params, **chat
+            )
         return self._service.stream(request)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
@@ -186,14 +195,13 @@ class LLM:
         }
         return {key: value for key, value in facts.items() if value}
 
-    def _prepare(self, prompt: Any, params: Any, **chat: Any) -> Request:
-        if isinstance(prompt, str):
-            return self._service.prepare(prompt=prompt, params=params, **chat)
-        if _is_conversation(prompt):
-            raise RequestError("generate takes text or token ids; for messages, use chat")
-        if not _is_list(prompt):
-            raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
-        return self._service.prepare(token_ids=prompt, params=params, **chat)
+
+def _checked_prompt(prompt: Any) -> Any:
+    if _is_conversation(prompt):
+        raise RequestError("generate takes text or token ids; for messages, use chat")
+    if not (isinstance(prompt, str) or _is_list(prompt)):
+        raise RequestError(f"a prompt must be text or a list of token ids, not {show(prompt)}")
+    return prompt
 
 
 def _each(

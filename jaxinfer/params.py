@@ -13,6 +13,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 1024
+MAX_BIASES = 1 << 19  # More than any vocabulary has ids.
 # In characters:
 MAX_SCHEMA_LENGTH = 1 << 18
 MAX_GRAMMAR_LENGTH = 1 << 16
@@ -159,6 +160,8 @@ def _top_p(value: object) -> float:
 def _logit_bias(value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise Invalid(f"must map token ids to numbers, not {show(value)}")
+    if len(value) > MAX_BIASES:
+        raise Invalid(f"has {len(value)} entries; the limit is {MAX_BIASES}")
     biases = {}
     for token, bias in value.items():
         try:

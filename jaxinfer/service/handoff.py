@@ -3,7 +3,9 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
-from typing import Any
+
+from jaxinfer.service.inboxes import Inbox, Inboxes
+from jaxinfer.service.traffic import News
 
 # A message to a client costs the loop 0.1 to 0.2 ms under the GIL, which the engine needs too.
 # So the more streams a delivery serves, the longer the next one waits, and merges their tokens.
@@ -18,12 +20,13 @@ class Handoff:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._items: deque[tuple[asyncio.Queue[Any], object]] = deque()
+        self.inboxes = Inboxes()
+        self._items: deque[tuple[Inbox, News]] = deque()
         self._scheduled = False
         self._pause: asyncio.TimerHandle | None = None
 
-    def put(self, queue: asyncio.Queue[Any], item: object, urgent: bool = False) -> None:
-        """Adds to an unbounded queue of the loop's, from another thread. Never blocks."""
+    def put(self, queue: Inbox, item: News, urgent: bool = False) -> None:
+        """Adds to an inbox of the loop's, from another thread. Never blocks."""
         self._items.append((queue, item))
         if not self._scheduled and (urgent or self._pause is None):
             self._scheduled = True

@@ -3,17 +3,38 @@
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from jaxinfer.engine.jobs import Event
 from jaxinfer.engine.runner import Token
 from jaxinfer.errors import EngineError
 from jaxinfer.outputs import Completion, Delta, FinishReason, Logprob, ToolCall, Usage
 from jaxinfer.service.requests import Request
+from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.parser import Part, ReplyParser
 from jaxinfer.text.stops import StopFilter
 from jaxinfer.text.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI's API uses this in its place.
+
+
+class PromptScores:
+    """Made by a request's first choice, and shared by all of them."""
+
+    def __init__(self) -> None:
+        self.tokens: Sequence[Token] | None = None
+        self._logprobs: list[Logprob] = []
+
+    def logprobs(self) -> list[Logprob]:
+        """A new list of the same entries."""
+        assert self.tokens is not None
+        self._logprobs = self._logprobs or _logprobs(self.tokens)
+        return list(self._logprobs)
+
+
+def replies_to(request: Request, tokenizer: Tokenizer | None) -> list["Reply"]:
+    scores = None if request.jobs[0].prompt_logprobs is None else PromptScores()
+    return [Reply(request, index, tokenizer, scores) for index in range(len(request.jobs))]
 
 
 class Reply:
@@ -23,16 +44,19 @@ class Reply:
     not depend on how they were grouped into events, or on how far the engine ran ahead.
     """
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        tokenizer: Tokenizer | None,
+        prompt_scores: PromptScores | None = None,
+    ) -> None:
         self.request = request
         self.index = index
         self.job = request.jobs[index]
         self.finish_reason: FinishReason | None = None
-        self._detokenizer = (
-            None
-            if tokenizer is None
-            else tokenizer.detokenizer(self.job.prompt, skip_special=request.skip_special)
-        )
+        self.prompt_scores = prompt_scores  # Until the first delta has taken them.
+        self._tokenizer = tokenizer
         form = request.reply
         self._parser = ReplyParser(form) if form.think or form.calls else None
         self._stops = StopFilter(request.stops)
@@ -45,7 +69,13 @@ class Reply:
         self._reasoning: list[str] = []
         self._calls: dict[int, tuple[str, list[str]]] = {}  # By index: name, if new, and arguments.
         self._tokens: list[Token] = []
-        self._prompt_scores: Sequence[Token] | None = None
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer | None:
+        """Making one may read the whole prompt, so a request's choices do not all do it at once."""
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.detokenizer(self.job.prompt, skip_special=self.request.skip_special)
 
     @property
     def begun(self) -> bool:
@@ -58,8 +88,6 @@ class Reply:
         if event.finish_reason == "cancelled":
             raise EngineError("the engine cancelled this request")
         self._cached_tokens = event.cached_tokens
-        if event.prompt_logprobs is not None:
-            self._prompt_scores = event.prompt_logprobs
         for token in event.tokens:
             self._add_token(token)
             if self._stops.stopped:
@@ -117,8 +145,8 @@ class Reply:
 
     def take_delta(self) -> Delta:
         """All that was added since the last call."""
-        text, tokens, scores = "".join(self._text), self._tokens, self._prompt_scores
-        self._text, self._tokens, self._prompt_scores = [], [], None
+        text, tokens, scores = "".join(self._text), self._tokens, self.prompt_scores
+        self._text, self._tokens, self.prompt_scores = [], [], None
         reasoning, calls = "".join(self._reasoning), self._calls
         self._reasoning, self._calls = [], {}
         return Delta(
@@ -127,7 +155,7 @@ class Reply:
             text=text,
             token_ids=[token.id for token in tokens],
             logprobs=None if self.job.sampling.logprobs is None else _logprobs(tokens),
-            prompt_logprobs=None if scores is None else _logprobs(scores),
+            prompt_logprobs=None if scores is None else scores.logprobs(),
             finish_reason=self.finish_reason,
             usage=None if self.finish_reason is None else self._usage(),
             reasoning=reasoning,
@@ -171,10 +199,17 @@ def _logprobs(tokens: Iterable[Token]) -> list[Logprob]:
         Logprob(
             token.id,
             None if token.logprob is None else _finite(token.logprob),
-            tuple((other, _finite(logprob)) for other, logprob in token.top),
+            _finite_top(token.top),
         )
         for token in tokens
     ]
+
+
+def _finite_top(top: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    """Nearly always `top` itself, since a copy would double the memory that logprobs take."""
+    if all(LOWEST_LOGPROB <= logprob <= 0 for _, logprob in top):
+        return top
+    return tuple((other, _finite(logprob)) for other, logprob in top)
 
 
 def _finite(logprob: float) -> float:

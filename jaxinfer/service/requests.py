@@ -3,9 +3,10 @@
 JAX clamps an index that is out of range instead of raising, so every id is checked here.
 """
 
+import functools
 import secrets
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,7 +41,7 @@ class Request:
 
     id: str
     prompt_token_ids: tuple[int, ...]
-    jobs: tuple[Job, ...]  # One for each choice.
+    jobs: tuple[Job, ...]  # One for each choice. Only the first scores the prompt.
     stops: tuple[str, ...]
     echo: str  # What goes before each choice's text.
     reply: ReplyFormat = field(default_factory=ReplyFormat)
@@ -84,11 +85,7 @@ class RequestBuilder:
         continue_final_message: bool,
         caller: Caller,
     ) -> Request:
-        given = _checked(params, tools)
-        params = with_defaults(given, self._defaults)
-        check_settings(params, self._limits.vocab_size)
-        for name in ["stop"] * bool(params.stop) + constraints_of(params):
-            self.tokenizer_for(name)
+        given, params = self._settings(params, tools)
         if sum(form is not None for form in (prompt, token_ids, messages)) != 1:
             raise RequestError("a request needs exactly one of prompt, token_ids and messages")
         chat = None
@@ -99,21 +96,63 @@ class RequestBuilder:
             chat = self._conversation(messages, given, tools, continue_final_message, context)
         ids = self._prompt_ids(prompt, token_ids, chat, params)
         self._max_tokens(len(ids), replace(params, min_tokens=None))  # Before compiling.
-        params, reply, guide = self._constrain(given, params, tools, chat)
+        settings = self._constrain(given, params, tools, chat)
         marks = Marks()
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
             marks = chat_marks(self.tokenizer_for("messages"), messages, len(ids), chat.options)
+        return self._request(prompt, ids, settings, marks, request_id, caller)
+
+    def for_prompts(
+        self, params: SamplingParams | None, request_id: str | None, caller: Caller
+    ) -> Callable[[Prompt], Request]:
+        """Builds requests that share their settings, where a schema or a bias can be large."""
+
+        @functools.cache
+        def settings() -> Constrained:
+            given, filled = self._settings(params, None)
+            _refuse_chat_settings(given, None, False)
+            return self._constrain(given, filled, None, None)
+
+        def build(prompt: Prompt) -> Request:
+            text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+            ids = self._prompt_ids(text, token_ids, None, settings().params)
+            return self._request(text, ids, settings(), Marks(), request_id, caller)
+
+        return build
+
+    def _settings(
+        self, params: SamplingParams | None, tools: Tools | None
+    ) -> tuple[SamplingParams, SamplingParams]:
+        """As they were given, and with the defaults filled in."""
+        given = _checked(params, tools)
+        params = with_defaults(given, self._defaults)
+        check_settings(params, self._limits.vocab_size)
+        for name in ["stop"] * bool(params.stop) + constraints_of(params):
+            self.tokenizer_for(name)
+        return given, params
+
+    def _request(
+        self,
+        prompt: str | None,
+        ids: tuple[int, ...],
+        settings: Constrained,
+        marks: Marks,
+        request_id: str | None,
+        caller: Caller,
+    ) -> Request:
+        params, reply, guide = settings
         salt = prefix_salt(caller, params.cache_salt)
         job = replace(
             self._job(ids, params), guide=guide, salt=salt, caller=caller, **marks._asdict()
         )
+        others = (
+            replace(job, sampling=replace(job.sampling, choice=choice), prompt_logprobs=None)
+            for choice in range(1, params.n or 1)
+        )
         return Request(
             _request_id(request_id),
             ids,
-            tuple(
-                replace(job, sampling=replace(job.sampling, choice=choice))
-                for choice in range(params.n or 1)
-            ),
+            (job, *others),
             stops=tuple(params.stop or ()),
             echo=self._echo(prompt, ids) if params.echo else "",
             reply=reply,

@@ -3,10 +3,19 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,8 +33,9 @@ from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service import lifetime, planning, watchdog
 from jaxinfer.service.handoff import Handoff
+from jaxinfer.service.inboxes import Inbox, check_prompt_logprobs
 from jaxinfer.service.replicas import Replicas, runners_of
-from jaxinfer.service.replies import Reply
+from jaxinfer.service.replies import Reply, replies_to
 from jaxinfer.service.requests import (
     Prompt,
     Request,
@@ -56,8 +66,8 @@ T = TypeVar("T")
 class Service:
     """Owns a runner, and closes it at `close`, when collected, or at exit. Thread-safe.
 
-    Queues between the engine and readers are unbounded, so a slow reader delays nobody. A queue
-    holds at most what its request may generate.
+    The engine never waits for a reader, so a slow one delays nobody. `inboxes` bounds what piles up
+    for the readers of `astream`.
 
     With `max_queue`, a stream raises `QueueFullError` at its first `next` unless its choices fit
     among the `slots` that run and that many more. `callers.has_room` says how callers share those.
@@ -158,7 +168,7 @@ class Service:
         caller: Caller | None = None,
     ) -> Request:
         """Tokenises and checks a request, or raises `RequestError`. Nothing runs yet."""
-        try:
+        with self._counting_refusals():
             return self._builder.build(
                 prompt,
                 token_ids,
@@ -169,9 +179,16 @@ class Service:
                 continue_final_message,
                 caller or Caller(),
             )
-        except RequestError:
-            self.observations.refused("invalid")
-            raise
+
+    def preparer(
+        self,
+        params: SamplingParams | None,
+        request_id: str | None = None,
+        caller: Caller | None = None,
+    ) -> Callable[[Prompt], Request]:
+        """`prepare` for many texts or lists of ids. Their settings are checked and copied once."""
+        build = self._builder.for_prompts(params, request_id, caller or Caller())
+        return self._counting_refusals()(build)
 
     async def off_loop(self, fn: Callable[..., T], *args: Any, caller: Caller | None = None) -> T:
         """Runs work that grows with a request on a worker thread, or raises `QueueFullError`.
@@ -193,42 +210,47 @@ class Service:
                 yield reply.take_delta()
 
     async def astream(
-        self, *requests: Request, inbox: asyncio.Queue[News] | None = None
+        self, *requests: Request, whole: bool = False, inbox: Inbox | None = None
     ) -> AsyncGenerator[Delta, None]:
         """As `stream`, except that a reader that falls behind gets fewer, larger deltas.
 
         Several requests are admitted all or none, and their choices are numbered through them.
+        Set `whole` if the deltas are kept until the end, so that they count as memory in use.
         Unread events wait in `inbox`, which a server gives so that it can measure them.
         """
-        replies = [reply for request in requests for reply in self._replies(request)]
+        with self._counting_refusals():
+            check_prompt_logprobs(requests)
+        replies = self._replies(*requests)
         indices = {reply: index for index, reply in enumerate(replies)}
         # A delta does not say whether its text came before a call or after it.
         most = 1 if any(request.reply.calls for request in requests) else _MERGED_EVENTS
-        inbox = inbox or asyncio.Queue()
         loop, handoff = asyncio.get_running_loop(), self._handoff
         if handoff is None or handoff.loop is not loop:
             self._handoff = handoff = Handoff(loop)
 
+        inbox = inbox or Inbox()
+
         def post(news: News) -> None:
             handoff.put(inbox, news, urgent=news[1].terminal or not news[0].begun)
 
-        with closing(Running(self._engine, self._traffic, post)) as running:
+        running = Running(self._engine, self._traffic, post)
+        inbox.open(handoff.inboxes, len(replies), whole, partial(running.close, "error"))
+        with closing(inbox), closing(running):
             running.submit(replies, self.max_queue)
-            while running:
-                news = await _next_news(inbox, most)
+            while running or inbox.error:
+                news = await inbox.take(most)
                 # What came before a failure is sent before the failure is raised.
                 failure = news.pop() if news[-1][1].error is not None else None
-                scored = {reply for reply, event in news if event.prompt_logprobs}
-                for reply in dict.fromkeys(filter(None, map(running.apply, news))):
+                for reply in dict.fromkeys(chain.from_iterable(map(running.apply, news))):
                     take = reply.take_delta
-                    delta = await asyncio.to_thread(take) if reply in scored else take()
+                    delta = await asyncio.to_thread(take) if reply.prompt_scores else take()
                     yield delta if len(requests) == 1 else replace(delta, index=indices[reply])
                 if failure is not None:
                     running.apply(failure)
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         """Runs requests together, and returns their choices in order. Any exception cancels all."""
-        replies = [reply for request in requests for reply in self._replies(request)]
+        replies = self._replies(*requests)
         with closing(self._run(replies, max_queue=None)) as changed:
             for _ in changed:
                 pass
@@ -364,8 +386,16 @@ class Service:
             raise event.error
         return event
 
-    def _replies(self, request: Request) -> list[Reply]:
-        return [Reply(request, index, self._tokenizer) for index in range(len(request.jobs))]
+    @contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError:
+            self.observations.refused("invalid")
+            raise
+
+    def _replies(self, *requests: Request) -> list[Reply]:
+        return [reply for request in requests for reply in replies_to(request, self._tokenizer)]
 
     def _run(
         self, replies: Sequence[Reply], max_queue: int | None, streams: bool = False
@@ -376,17 +406,9 @@ class Service:
             running.submit(replies, max_queue)
             quietly = False
             while running:
-                if reply := running.apply(self._waiter.get(inbox, quietly)):
+                for reply in running.apply(self._waiter.get(inbox, quietly)):
                     yield reply
                     quietly = streams  # A bar would erase the line that the reader is printing.
-
-
-async def _next_news(inbox: asyncio.Queue[News], most: int) -> list[News]:
-    """Waits for one event, and takes those behind it too. Only the last can be a failure."""
-    news = [await inbox.get()]
-    while not inbox.empty() and len(news) < most and news[-1][1].error is None:
-        news.append(inbox.get_nowait())
-    return news
 
 
 def _over(defaults: SamplingParams, planned: planning.ModelPlan) -> SamplingParams:

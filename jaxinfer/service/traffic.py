@@ -13,7 +13,7 @@ from jaxinfer.engine.jobs import Event, Sink
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
 from jaxinfer.service.callers import has_room
 from jaxinfer.service.observations import Ending, Observations
-from jaxinfer.service.replies import Reply
+from jaxinfer.service.replies import PromptScores, Reply
 
 News = tuple[Reply, Event]
 
@@ -117,6 +117,7 @@ class Running:
         self._post = post
         self._tickets: dict[Reply, Ticket] = {}
         self._handles: dict[Reply, Handle] = {}
+        self._early: dict[PromptScores, list[News]] = {}  # Held until the prompt has been scored.
 
     def __bool__(self) -> bool:
         return bool(self._tickets)
@@ -138,11 +139,27 @@ class Running:
             self.close("error" if isinstance(error, Exception) else "abort")
             raise
 
-    def apply(self, news: News) -> Reply | None:
-        """Returns the reply that changed, or None if the engine had run past its stop string."""
+    def apply(self, news: News) -> list[Reply]:
+        """Returns the replies that changed.
+
+        A choice's first delta has its prompt's scores, which come with the first choice's first
+        event. So any events of the other choices wait for that one.
+        """
         reply, event = news
+        due = [news]
+        if scores := reply.prompt_scores:
+            if event.prompt_logprobs is not None:
+                scores.tokens = event.prompt_logprobs
+                due += self._early.pop(scores, ())
+            elif scores.tokens is None and reply.index and event.error is None:
+                self._early.setdefault(scores, []).append(news)
+                return []
+        return list(dict.fromkeys(reply for reply, event in due if self._add(reply, event)))
+
+    def _add(self, reply: Reply, event: Event) -> bool:
+        """False if the engine had run past the reply's stop string."""
         if reply not in self._tickets:
-            return None
+            return False
         try:
             reply.add(event)
         except Exception:
@@ -154,12 +171,13 @@ class Running:
             ticket.leave(reply.finish_reason, self._handles[reply])
             # Last, so that `close` finds it after an interrupt.
             del self._tickets[reply], self._handles[reply]
-        return reply
+        return True
 
     def close(self, ending: Ending = "abort") -> None:
         while self._tickets:
             reply, ticket = self._tickets.popitem()
             ticket.leave(ending, self._handles.pop(reply, None))
+        self._early.clear()
         self._traffic.readers.discard(self)
 
 

@@ -1,9 +1,9 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxinfer.outputs import Delta
+from jaxinfer.outputs import Delta, Logprob
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service
 from serve.http import settings
@@ -14,6 +14,8 @@ from serve.http.logprobs import Speller, width
 from serve.http.tokens import bare_ids
 
 MAX_CHOICES = 1024  # The number of prompts, times n.
+MAX_ECHOED_CHARACTERS = 2**25  # Of prompts' text and ids, over all choices.
+_CHARACTERS_AN_ID = 7
 
 
 def translate(door: Door, body: Fields) -> Answer:
@@ -32,7 +34,8 @@ def translate(door: Door, body: Fields) -> Answer:
     if not adds_start:
         context = door.service.info()["max_context"]
         prompts = [bare_ids(door.service, p, context) if isinstance(p, str) else p for p in prompts]
-    requests = [_prepare(door, prompt, params, delivery.request_id) for prompt in prompts]
+    prepare = door.service.preparer(params, delivery.request_id, door.caller)
+    requests = list(_within_echo_limit(map(prepare, prompts), delivery, body))
     head = {"id": f"cmpl-{requests[0].id}", "object": "text_completion", "model": model}
     return Chunks(requests, delivery, head, _Choices(requests, params, delivery, speller).write)
 
@@ -56,11 +59,19 @@ def _prompts(body: Fields, n: int, most: int) -> list[Any]:
     return prompts
 
 
-def _prepare(
-    door: Door, prompt: str | list[int], params: SamplingParams, request_id: str | None
-) -> Request:
-    source: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
-    return door.service.prepare(**source, params=params, request_id=request_id, caller=door.caller)
+def _within_echo_limit(
+    requests: Iterable[Request], delivery: Delivery, body: Fields
+) -> Iterator[Request]:
+    """Each choice repeats its prompt, so a small body can ask for a huge reply."""
+    size = 0
+    for request in requests:
+        ids = len(request.prompt_token_ids) if delivery.token_ids else 0
+        size += len(request.jobs) * (len(request.echo) + ids * _CHARACTERS_AN_ID)
+        if size > MAX_ECHOED_CHARACTERS:
+            problem = f"would repeat over {MAX_ECHOED_CHARACTERS} characters of the prompts"
+            field = "echo" if request.echo else "return_token_ids"
+            body.refuse(field, f"{problem}; lower n, or send fewer prompts at once")
+        yield request
 
 
 class _Choices:
@@ -72,9 +83,13 @@ class _Choices:
         speller: Speller,
     ) -> None:
         self._requests = [request for request in requests for _ in request.jobs]
-        self._params = params
+        self._echoes, self._scores_prompt = params.echo, params.prompt_logprobs is not None
         self._token_ids = delivery.token_ids
         self._speller = speller
+        # The latest prompt's scores as they are written, which its other choices then share.
+        self._scored: Request | None = None
+        self._prompt_logprobs: list[dict[str, Any] | None] = []
+        self._echoed_logprobs: dict[str, list[Any]] = {}
         self._offsets: dict[int, int] = {}  # Of each begun choice's next token, in its text.
 
     def write(self, delta: Delta) -> dict[str, Any] | None:
@@ -101,17 +116,26 @@ class _Choices:
         fields: dict[str, Any] = {}
         if self._token_ids:
             fields["prompt_token_ids"] = list(request.prompt_token_ids)
-        if self._params.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = self._speller.prompt(delta.prompt_logprobs or ())
+        if delta.prompt_logprobs and self._scored is not request:
+            self._write_scores(request, delta.prompt_logprobs, echoed=delta.logprobs is not None)
+        if self._scores_prompt:
+            fields["prompt_logprobs"] = self._prompt_logprobs
         return fields
 
-    def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        entries, offsets = list(delta.logprobs or ()), []
-        if self._params.echo and delta.prompt_logprobs:
-            request = self._requests[delta.index]
-            entries = delta.prompt_logprobs + entries
+    def _write_scores(self, request: Request, scores: Sequence[Logprob], echoed: bool) -> None:
+        self._scored = request
+        if self._scores_prompt:
+            self._prompt_logprobs = self._speller.prompt(scores)
+        if self._echoes and echoed:
             offsets = self._speller.offsets_within(request.echo, request.prompt_token_ids)
+            self._echoed_logprobs = self._speller.completion(scores, offsets)
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        offsets = []
         for token in delta.token_ids:
             offsets.append(self._offsets[delta.index])
             self._offsets[delta.index] += width(self._speller.spelling(token))
-        return self._speller.completion(entries, offsets)
+        own = self._speller.completion(delta.logprobs or (), offsets)
+        if not (self._echoes and delta.prompt_logprobs):
+            return own
+        return {name: self._echoed_logprobs[name] + values for name, values in own.items()}

@@ -17,6 +17,7 @@ NOT_OBJECTS = [
     *([], "[]", "{", '{"a": NaN}', '{"a":' * 66 + "1" + "}" * 66, "[" * 9999, CIRCULAR),
     *({1: 2}, {"a": {1}}, {"a": math.inf}, {"a": "\ud800"}, {"a": 10**5000}),
 ]
+TOO_MANY_BIASES = dict.fromkeys(range(2**19 + 1), 1)
 BAD = {
     "temperature": [*NOT_NUMBERS, -0.1, 2e6, 1e-46, 1e-31],
     "top_k": NOT_COUNTS,
@@ -26,7 +27,16 @@ BAD = {
     "repetition_penalty": [*NOT_NUMBERS, 0, -1, 1e-40, 1e39],
     "presence_penalty": [*NOT_NUMBERS, 2.1, -2.1],
     "frequency_penalty": [*NOT_NUMBERS, 2.1, -2.1],
-    "logit_bias": [[1], {"1": 1}, {-1: 1}, {True: 1}, {1: math.nan}, {1: 101}, {1: None}],
+    "logit_bias": [
+        [1],
+        {"1": 1},
+        {-1: 1},
+        {True: 1},
+        {1: math.nan},
+        {1: 101},
+        {1: None},
+        TOO_MANY_BIASES,
+    ],
     "min_tokens": NOT_COUNTS,
     "max_tokens": NOT_COUNTS,
     "stop": ["", ["a", ""], [1], 1, b"a", ["\ud800"], ["a"] * 65, "a" * 1025],

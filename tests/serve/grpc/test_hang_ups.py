@@ -72,7 +72,7 @@ def test_closing_the_connection(start):
 def test_hang_up_while_the_server_waits_to_write(start):
     server = start(slots=2, step_delay=STEP)
     # Each choice's first response is larger than a flow-control window.
-    params = seeded(1000, n=128, prompt_logprobs=20)
+    params = seeded(1000, n=48, prompt_logprobs=20)
     with contextlib.closing(server.client.generate(token_ids=[7] * 1000, params=params)) as deltas:
         next(deltas)
     assert_all_returned(server)
