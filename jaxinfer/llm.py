@@ -44,7 +44,7 @@ class LLM:
         first prompt, then those of the next. If any prompt is invalid, none runs.
         """
         batch: Any = prompts if _is_batch(prompts) else [prompts]
-        each = params if isinstance(params, list | tuple) else [params] * len(batch)
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise RequestError(f"there are {len(batch)} prompts but {len(each)} params")
         preparers = {id(one): self._service.preparer(one) for one in each}

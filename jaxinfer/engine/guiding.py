@@ -58,7 +58,7 @@ class Guiding:
 
     def poll(self) -> list[tuple[Stream, JaxinferError]]:
         """Asks what is due, and hands answers to the device. Returns the guides' failures."""
-        asked, failures = [], []
+        asked, failures = [], list[tuple[Stream, JaxinferError]]()
         for stream, guided in self._streams.items():
             if guided.answer is None and guided.question is None and not stream.unread:
                 guided.question = self._workers.submit(
