@@ -48,6 +48,7 @@ class Inbox:
         self.error: JaxinferError | None = None
         self.size = self._logprobs = 0
         self._news: deque[News] = deque()
+        self._in_hand: list[News] = []
         self._ready = asyncio.Event()
 
     def open(self, among: Inboxes, choices: int, whole: bool, stop: Callable[[], None]) -> None:
@@ -71,7 +72,12 @@ class Inbox:
             largest._fail(QueueFullError(largest._excess("more than it has memory for now")))
 
     async def take(self, most: int) -> list[News]:
-        """Waits for one event, and takes those behind it too. Only the last can be a failure."""
+        """Waits for one event, and takes those behind it too. Only the last can be a failure.
+
+        They count until the next call, since the reader may be stuck in sending them.
+        """
+        while self._in_hand:
+            self._count(self._in_hand.pop(), -1)
         while not self._news:
             if self.error is not None:
                 raise self.error
@@ -80,8 +86,8 @@ class Inbox:
         taken = [self._news.popleft()]
         while self._news and len(taken) < most and taken[-1][1].error is None:
             taken.append(self._news.popleft())
-        for news in () if self._whole else taken:
-            self._count(news, -1)
+        if not self._whole:
+            self._in_hand += taken
         return taken
 
     def close(self) -> None:
@@ -89,6 +95,7 @@ class Inbox:
         self._all.size -= self.size
         self.size = 0
         self._news.clear()
+        self._in_hand.clear()
 
     def _count(self, news: News, sign: int) -> None:
         reply, event = news
