@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from jaxinfer.service import Caller, Request
-from jaxinfer.service.traffic import News
+from jaxinfer.service.inboxes import Inbox
 
 MAX_WAITS = 2048  # Of each kind.
 MAX_UPLOAD_BYTES = 256 * 2**20
@@ -22,7 +22,7 @@ UNREAD_SECONDS = 300.0
 CHECK_SECONDS = 0.05
 
 # Roughly what Python's objects take for each.
-_PROMPT_ID_BYTES, _CHOICE_BYTES, _TOKEN_BYTES, _ALTERNATIVE_BYTES = 40, 4096, 350, 120
+_PROMPT_ID_BYTES, _CHOICE_BYTES = 40, 4096
 
 
 @dataclass(eq=False)
@@ -96,41 +96,19 @@ def unread_replies() -> Waits:
     return Waits(MAX_UNREAD_BYTES, UNREAD_SECONDS)
 
 
-class Backlog(asyncio.Queue[News]):
-    """The inbox for `Service.astream`. `size` estimates the bytes held for one reply."""
+class Backlog:
+    """`size` estimates the bytes held for one reply: its unread events, and `other_bytes`."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.size = self._taken = 0
+        self.inbox = Inbox()  # For `Service.astream`.
+        self.other_bytes = 0
+
+    @property
+    def size(self) -> int:
+        return self.inbox.size + self.other_bytes
 
     def add_requests(self, requests: Sequence[Request]) -> None:
-        self.size += sum(
+        self.other_bytes += sum(
             _PROMPT_ID_BYTES * len(request.prompt_token_ids) + _CHOICE_BYTES * len(request.jobs)
             for request in requests
         )
-
-    def put_nowait(self, item: News) -> None:
-        super().put_nowait(item)
-        self.size += _size(item)
-
-    async def get(self) -> News:
-        """The reader has come back for more, so it has sent what it took before."""
-        self.size -= 2 * self._taken
-        self._taken = 0
-        return await super().get()
-
-    def get_nowait(self) -> News:
-        """Until it is sent, an event is held twice: as itself, and in a delta."""
-        item = super().get_nowait()
-        self._taken += (size := _size(item))
-        self.size += size
-        return item
-
-
-def _size(news: News) -> int:
-    _, event = news
-    return sum(
-        len(tokens) * (_TOKEN_BYTES + _ALTERNATIVE_BYTES * len(tokens[-1].top))
-        for tokens in (event.tokens, event.prompt_logprobs)
-        if tokens
-    )

@@ -112,7 +112,7 @@ class Pump:
             return records.unread(self._tag, entry, entry.fault)
         try:
             answer, requests = await self._service.off_loop(self._translator.prepare, entry)
-            async with aclosing(self._service.astream(*requests)) as stream:
+            async with aclosing(self._service.astream(*requests, whole=True)) as stream:
                 deltas = [delta async for delta in stream]
         except (ApiError, RequestError) as error:
             return records.refused(self._tag, entry, as_api_error(error))

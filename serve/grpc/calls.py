@@ -121,9 +121,12 @@ class Call:
         """Reads the request, and passes it to `fn` on a worker thread."""
         return await self._door.service.off_loop(fn, await self.request(), caller=self.caller)
 
-    def deltas(self, request: Request) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
+    def deltas(
+        self, request: Request, whole: bool = False
+    ) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
         self.backlog.add_requests([request])
-        return contextlib.aclosing(self._door.service.astream(request, inbox=self.backlog))
+        stream = self._door.service.astream(request, whole=whole, inbox=self.backlog.inbox)
+        return contextlib.aclosing(stream)
 
     async def send(self, response: Message) -> None:
         data = response.SerializeToString()

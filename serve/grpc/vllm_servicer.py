@@ -71,7 +71,7 @@ class _VllmEngine:
         with contextlib.closing(_Relay(choices, call)) as relay:
             if not aborted:
                 async with self._abortable(call.caller.key, request.id):
-                    await relay.run(request)
+                    await relay.run(request, whole=not stream)
             await relay.end()
 
     async def _prepare(self, call: Call) -> tuple[Request, bool, bool]:
@@ -174,8 +174,8 @@ class _Relay:
         self._call = call
         self._sending: asyncio.Task[None] | None = None
 
-    async def run(self, request: Request) -> None:
-        async with self._call.deltas(request) as deltas:
+    async def run(self, request: Request, whole: bool) -> None:
+        async with self._call.deltas(request, whole) as deltas:
             async for delta in deltas:
                 self._sending = asyncio.create_task(self._pass_on(delta))
                 await asyncio.shield(self._sending)
@@ -185,7 +185,7 @@ class _Relay:
         if self._sending is not None:
             await self._sending
         responses = [response for choice in self._choices for response in choice.end()]
-        self._call.backlog.size += 2 * sum(response.ByteSize() for response in responses)
+        self._call.backlog.other_bytes += 2 * sum(response.ByteSize() for response in responses)
         for response in responses:
             await self._call.send(response)
 

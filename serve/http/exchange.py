@@ -79,7 +79,7 @@ class Endpoint:
 
     async def _answer(self, door: Door, data: bytearray, reply: "Reply") -> None:
         answer = await door.service.off_loop(self._prepare, door, data, caller=door.caller)
-        reply.backlog.size += len(data)  # The answer may keep parts of the body.
+        reply.backlog.other_bytes += len(data)  # The answer may keep parts of the body.
         data.clear()  # The request may now wait long in the queue.
         body = answer if isinstance(answer, bytes) else await _generate(door.service, answer, reply)
         if body is not None:
@@ -93,8 +93,8 @@ class Endpoint:
 async def _generate(service: Service, answer: Answer, reply: "Reply") -> bytes | None:
     """Sends the events of a stream, or else returns the whole body."""
     reply.backlog.add_requests(answer.requests)
-    inbox = reply.backlog if answer.streams else None
-    async with aclosing(service.astream(*answer.requests, inbox=inbox)) as stream:
+    deltas = service.astream(*answer.requests, whole=not answer.streams, inbox=reply.backlog.inbox)
+    async with aclosing(deltas) as stream:
         if answer.streams:
             await reply.events(answer, stream)
             return None
@@ -159,9 +159,9 @@ class Reply:
         for start in range(0, len(body) or 1, _WRITE_BYTES):
             end = start + _WRITE_BYTES
             self._unsent.append((body[start:end], more or end < len(body)))
-        self.backlog.size += 2 * len(body)  # Whole, and in pieces.
+        self.backlog.other_bytes += 2 * len(body)  # Whole, and in pieces.
         await self._flush()
-        self.backlog.size -= 2 * len(body)
+        self.backlog.other_bytes -= 2 * len(body)
 
     async def _flush(self) -> None:
         while self._unsent:
