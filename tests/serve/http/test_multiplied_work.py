@@ -86,6 +86,16 @@ def test_a_prompt_is_scored_and_stored_once_for_all_its_choices(service):
     assert all(one.prompt_logprobs == done[0].prompt_logprobs for one in done)
 
 
+@pytest.mark.parametrize("runner", [{}, {"state_bytes": 8, "snapshots": 4}])
+def test_sharing_the_scores_changes_no_choices_tokens(runner):
+    def tokens(**settings):
+        with contextlib.closing(fake_service(**runner)) as service:
+            request = service.prepare(token_ids=prompt(200), params=seeded(5, n=3, **settings))
+            return [done.token_ids for done in service.complete([request])]
+
+    assert tokens(prompt_logprobs=1) == tokens()
+
+
 def test_a_choice_that_outruns_the_first_waits_for_the_scores():
     runners = [FakeRunner(row_delay=0.05), FakeRunner()]
     for runner in runners:
