@@ -8,6 +8,7 @@ from queue import SimpleQueue
 import pytest
 
 from jaxinfer import EngineError, SamplingParams
+from jaxinfer.engine import dispatch
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.rewrite import Rewrite
@@ -42,15 +43,19 @@ def test_it_follows_every_earlier_job_even_if_preempted_and_precedes_every_later
     engine._scheduler.audit()
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, monkeypatch):
+@pytest.mark.parametrize(
+    ("replicas", "step"),
+    [(1, (Scheduler, "prepare")), (2, (Scheduler, "prepare")), (2, (dispatch, "shared_keys"))],
+    ids=["engine", "between replicas", "while dealing"],
+)
+def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, step, monkeypatch):
     runners = [FakeRunner(script=[1]) for _ in range(replicas)]
     for runner in runners:
         runner.plan, runner.weights_ready_at, runner.close = None, 0, lambda: None
     service = Service(runners[0] if replicas == 1 else Replicas(runners, runners, {}))
     update = Rewrite(lambda: [setattr(runner, "script", [2]) for runner in runners])
     updater = threading.Thread(target=service._engine.rewrite, args=(update,))
-    prepare, prepared = Scheduler.prepare, itertools.count(1)
+    prepare, prepared = getattr(*step), itertools.count(1)
 
     def update_before_the_last_job(*arguments):
         if next(prepared) == 4:
@@ -58,7 +63,7 @@ def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, mo
             updater.join(0.2)  # It may have to wait for the call. Slowness cannot fail the test.
         return prepare(*arguments)
 
-    monkeypatch.setattr(Scheduler, "prepare", update_before_the_last_job)
+    monkeypatch.setattr(*step, update_before_the_last_job)
     with closing(service):
         request = service.prepare(token_ids=[5], params=SamplingParams(n=2, max_tokens=1))
         assert len({done.token_ids[0] for done in service.complete([request, request])}) == 1
