@@ -41,6 +41,9 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_cub_radix_sort": False,
         # Each process compiles only what its own cache lacks, so none may wait for the others.
         "xla_gpu_shard_autotuning": False,
+        # It compiles and runs variants of each of the sampler's hundred fusions, which doubles the
+        # time to compile, and lets two compiles of one program differ.
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
     },
     "cpu": {
         # The default scheduler expands every packed weight before the first layer runs.
