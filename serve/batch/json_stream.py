@@ -12,6 +12,8 @@ from serve.http.wire import MAX_NODES
 Piece = tuple[int, str]  # A value's text, after the line on which it begins.
 
 MAX_CHARACTERS = 16 * 2**20
+# A value over that limit fails alone. Past this many characters, its end is not looked for.
+_LONGEST = 2 * MAX_CHARACTERS
 
 _CHUNK = 2**16
 _LARGE = 2**21  # Parsing takes up to 50 bytes a character, so a longer value is only scanned.
@@ -107,7 +109,7 @@ class _Cursor:
                 continue
             if end + _SLACK <= len(self._text):
                 return self._piece(end)
-            if end - self._at > MAX_CHARACTERS:
+            if end - self._at > _LONGEST:
                 raise Malformed(self.line, "a value is too long")
             if not self._read():
                 return self._piece(end)
@@ -122,7 +124,7 @@ class _Cursor:
                 raise Malformed(self.line, "a value is never closed, or is too long")
 
     def _holds_too_much(self) -> bool:
-        return len(self._text) - self._at > MAX_CHARACTERS
+        return len(self._text) - self._at > _LONGEST
 
     def _piece(self, end: int) -> Piece:
         piece = self.line, self._text[self._at : end]

@@ -152,7 +152,7 @@ def test_values_that_are_only_scanned_are_cut_at_the_same_places(opened, monkeyp
 
 @pytest.mark.parametrize("value", ["1" * 900, '"' + "x" * 900, "[" + "[]," * 300], ids=len)
 def test_an_endless_value_in_an_array_is_not_read_to_its_end(opened, monkeypatch, value):
-    for name, size in {"_CHUNK": 7, "_LARGE": 16, "MAX_CHARACTERS": 200}.items():
+    for name, size in {"_CHUNK": 7, "_LARGE": 16, "_LONGEST": 200}.items():
         monkeypatch.setattr(json_stream, name, size)
     with pytest.raises(JobError, match=r"line 3: .*too long"):
         survey(opened(f'[\n"a",\n{value}\n]'))
