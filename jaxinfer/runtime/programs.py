@@ -41,8 +41,9 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_cub_radix_sort": False,
         # Each process compiles only what its own cache lacks, so none may wait for the others.
         "xla_gpu_shard_autotuning": False,
-        # It compiles and runs variants of each of the sampler's hundred fusions, which doubles the
-        # time to compile, and lets two compiles of one program differ.
+        # It compiles and runs variants of about ninety fusions a step, which doubles the time to
+        # compile and gains no speed. Under jax 0.11.2, one variant for Nemotron-H at 256 streams
+        # makes an illegal memory access, after which the process cannot use the GPU.
         "xla_gpu_experimental_enable_fusion_autotuner": False,
     },
     "cpu": {
