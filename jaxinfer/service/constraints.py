@@ -34,7 +34,12 @@ class Constraints:
         self._matchers = Matchers(tokenizer, vocab_size, eos_ids)
 
     def apply(
-        self, given: SamplingParams, params: SamplingParams, tools: Tools | None, reply: ReplyFormat
+        self,
+        given: SamplingParams,
+        params: SamplingParams,
+        tools: Tools | None,
+        reply: ReplyFormat,
+        salt: bytes,
     ) -> Constrained:
         """`params` is `given` with the defaults, and comes back without any that cannot hold."""
         grammar = grammar_for(params, tools, reply.calls, reply.tokens)
@@ -52,7 +57,7 @@ class Constraints:
         thinking = self._thinking(params, reply)
         if grammar is None and thinking is None:
             return Constrained(params, reply)
-        matcher = None if grammar is None else self._matchers.compile(grammar, before_waiting)
+        matcher = None if grammar is None else self._matchers.compile(grammar, salt, before_waiting)
         trigger = None if grammar is None else grammar.trigger
         rules = Rules(self._vocab_size, ends, thinking, matcher, trigger)
         return Constrained(params, replace(reply, guided=True), partial(ReplyGuide, rules))

@@ -96,7 +96,7 @@ class RequestBuilder:
             chat = self._conversation(messages, given, tools, continue_final_message, context)
         ids = self._prompt_ids(prompt, token_ids, chat, params)
         self._max_tokens(len(ids), replace(params, min_tokens=None))  # Before compiling.
-        settings = self._constrain(given, params, tools, chat)
+        settings = self._constrain(given, params, tools, chat, caller)
         marks = Marks()
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
             marks = chat_marks(self.tokenizer_for("messages"), messages, len(ids), chat.options)
@@ -111,7 +111,7 @@ class RequestBuilder:
         def settings() -> Constrained:
             given, filled = self._settings(params, None)
             _refuse_chat_settings(given, None, False)
-            return self._constrain(given, filled, None, None)
+            return self._constrain(given, filled, None, None, caller)
 
         def build(prompt: Prompt) -> Request:
             text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
@@ -214,6 +214,7 @@ class RequestBuilder:
         params: SamplingParams,
         tools: Tools | None,
         chat: Conversation | None,
+        caller: Caller,
     ) -> Constrained:
         reply = chat.reply if chat else ReplyFormat()
         if self._tokenizer is None or self._constraints is None:
@@ -223,7 +224,8 @@ class RequestBuilder:
             opening = self._tokenizer.marker_ids(CALL_MARKERS[form][:1]).values()
             banned = dict.fromkeys(check_ids("tools", list(opening), self._limits.vocab_size), -100)
             params = replace(params, logit_bias={**(params.logit_bias or {}), **banned})
-        return self._constraints.apply(given, params, tools, reply)
+        salt = prefix_salt(caller, params.cache_salt)
+        return self._constraints.apply(given, params, tools, reply, salt)
 
     def _job(self, ids: Sequence[int], params: SamplingParams) -> Job:
         scored = params.prompt_logprobs

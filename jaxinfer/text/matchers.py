@@ -11,6 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -34,6 +35,11 @@ _LIMITS = LLParserLimits(
 )
 
 
+class _Key(NamedTuple):
+    grammar: Grammar
+    salt: bytes
+
+
 class Matchers:
     """Any thread may use it.
 
@@ -47,46 +53,50 @@ class Matchers:
         self._vocabulary_lock = threading.Lock()
         self._trials = threading.Semaphore(_TRIALS_AT_ONCE)
         # A string is a refusal. An exception would keep its request alive, through its traceback.
-        self._kept: OrderedDict[Grammar, LLMatcher | str] = OrderedDict()
-        self._pending: dict[Grammar, Future[LLMatcher | str]] = {}
+        self._kept: OrderedDict[_Key, LLMatcher | str] = OrderedDict()
+        self._pending: dict[_Key, Future[LLMatcher | str]] = {}
 
-    def compile(self, grammar: Grammar, before_waiting: Callable[[], None]) -> LLMatcher:
+    def compile(
+        self, grammar: Grammar, salt: bytes, before_waiting: Callable[[], None]
+    ) -> LLMatcher:
         """The result is shared: take a `deep_copy` to use it.
 
-        Unless it is at hand, `before_waiting` is called first, and may raise.
+        It is shared only by those with the same `salt`, since a quick answer would show that
+        someone had sent this grammar. Unless it is at hand, `before_waiting` is called first, and
+        may raise.
         """
-        outcome = self._outcome(grammar, before_waiting)
+        outcome = self._outcome(_Key(grammar, salt), before_waiting)
         if isinstance(outcome, str):
             raise RequestError(outcome)
         return outcome
 
-    def _outcome(self, grammar: Grammar, before_waiting: Callable[[], None]) -> LLMatcher | str:
+    def _outcome(self, key: _Key, before_waiting: Callable[[], None]) -> LLMatcher | str:
         ours: Future[LLMatcher | str] = Future()
         with self._lock:
-            if grammar in self._kept:
-                self._kept.move_to_end(grammar)
-                return self._kept[grammar]
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
             before_waiting()
-            pending = self._pending.setdefault(grammar, ours)
+            pending = self._pending.setdefault(key, ours)
         if pending is ours:
             try:
-                ours.set_result(self._compile_and_keep(grammar))
+                ours.set_result(self._compile_and_keep(key))
             except BaseException as error:  # Whatever it is, the others must stop waiting.
                 ours.set_exception(error)
             finally:
                 with self._lock:
-                    del self._pending[grammar]
+                    del self._pending[key]
         return pending.result()
 
-    def _compile_and_keep(self, grammar: Grammar) -> LLMatcher | str:
+    def _compile_and_keep(self, key: _Key) -> LLMatcher | str:
         outcome: LLMatcher | str
         try:
             with self._trials:
-                outcome = self._compile(grammar)
+                outcome = self._compile(key.grammar)
         except RequestError as error:
             outcome = str(error)
         with self._lock:
-            self._kept[grammar] = outcome
+            self._kept[key] = outcome
             if len(self._kept) > _KEPT_GRAMMARS:
                 self._kept.popitem(last=False)
         return outcome

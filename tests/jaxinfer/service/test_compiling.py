@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxinfer import InternalError, RequestError, SamplingParams
+from jaxinfer.service import Caller
 from jaxinfer.text import matchers
 from tests.support.chat import serve
 
@@ -85,3 +86,13 @@ def test_a_refusal_is_remembered_unless_its_trial_could_not_run(trials, problem,
             with pytest.raises(error, match="regex cannot be enforced: it"):
                 prepare(model, "a")
     assert len(trials.started) == runs
+
+
+def test_a_grammar_is_remembered_for_its_own_key_and_salt(trials):
+    trials.release.set()
+    with serve("Qwen3") as model:
+        for count, (key, salt) in enumerate([("a", None), ("b", None), ("a", "x"), (None, "a")], 1):
+            params = SamplingParams(regex="a", cache_salt=salt)
+            model.prepare(prompt="Hi", params=params, caller=Caller(key, "here"))
+            model.preparer(params, caller=Caller(key, "there"))("Hi")
+            assert len(trials.started) == count
