@@ -32,6 +32,8 @@ from jaxinfer.text.messages import LimitError
 MAX_PROCESSOR_SECONDS = 5.0
 MAX_SECONDS = 10.0  # Threads share the interpreter, so many slow renderings would each take long.
 MAX_LENGTH = 1 << 25  # Characters: twice the largest request.
+_SLICE_SECONDS = 0.005  # Python's own interval between switches of thread.
+_MAX_PAUSE_SECONDS = 0.5
 _MAX_INTEGER_BITS = 1 << 14
 _PASSES = 4  # A text is written again by each macro that it passes through.
 _ITEM = 8  # What an item of a list counts for, besides its own size.
@@ -45,16 +47,19 @@ _FORMAT_FIELD = re.compile(r"%(?:\([^)]*\))?[-+ #*.\d]*|\{[^}]*")
 _T = TypeVar("_T")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Usage:
     """What the rendering on this thread has used."""
 
     started: float = field(default_factory=time.monotonic)
     processor_started: float = field(default_factory=time.thread_time)
+    checked: float = field(default_factory=time.monotonic)
+    processor_seconds: float = 0.0  # As of `checked`.
     kept: int = 0  # The size of all that it has written out, or put in lists and mappings.
 
 
 _usage: ContextVar[_Usage] = ContextVar("usage")
+_slow: set[_Usage] = set()  # The renderings, on any thread, that have outlasted a slice.
 
 
 def parse(source: str) -> nodes.Template:
@@ -77,7 +82,7 @@ def run(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
 @contextlib.contextmanager
 def limited() -> Iterator[None]:
     """Starts the clock, and turns any failure into a `RequestError`."""
-    _usage.set(_Usage())
+    _usage.set(usage := _Usage())
     try:
         yield
     except LimitError:
@@ -87,16 +92,25 @@ def limited() -> Iterator[None]:
         raise RequestError(f"this model's chat template is broken at {problem}") from None
     except Exception as error:  # A template is a program, and can raise anything.
         raise RequestError(f"the chat template refused these messages: {one_line(error)}") from None
+    finally:
+        _slow.discard(usage)
 
 
 def _check_time() -> None:
-    usage = _usage.get()
-    elapsed = time.monotonic() - usage.started
-    if elapsed > MAX_PROCESSOR_SECONDS and (
-        elapsed > MAX_SECONDS
-        or time.thread_time() - usage.processor_started > MAX_PROCESSOR_SECONDS
-    ):
+    """Also pauses, so that all slow renderings together take only one thread's share of the GIL.
+
+    Otherwise the engine and the event loop would wait for each of them at every system call.
+    """
+    usage, now = _usage.get(), time.monotonic()
+    if now - usage.checked < _SLICE_SECONDS:
+        return
+    elapsed, used = now - usage.started, time.thread_time() - usage.processor_started
+    if elapsed > MAX_SECONDS or used > MAX_PROCESSOR_SECONDS:
         raise LimitError(f"the chat template was stopped after running for {elapsed:.0f} s")
+    _slow.add(usage)
+    if others := len(_slow) - 1:
+        time.sleep(min(others * (used - usage.processor_seconds), _MAX_PAUSE_SECONDS))
+    usage.checked, usage.processor_seconds = time.monotonic(), used
 
 
 def _check_size(size: int) -> None:
