@@ -59,8 +59,8 @@ def close_or_exit(service: Service) -> None:
         os._exit(1)
 
 
-def exit_soon() -> None:
-    """Exits with status 0 if Python is still waiting for a thread, whose request has ended."""
-    timer = threading.Timer(_THREADS_SECONDS, os._exit, [0])
+def exit_soon(status: int) -> None:
+    """Exits if Python is still waiting for a thread, whose request has ended."""
+    timer = threading.Timer(_THREADS_SECONDS, os._exit, [status])
     timer.daemon = True
     timer.start()

@@ -58,7 +58,7 @@ def serve_until_stopped(
         asyncio.run(_serve(service, where, announce))
     finally:
         close_or_exit(service)
-    exit_soon()
+    exit_soon(0)
 
 
 async def _serve(service: Service, where: Listening, announce: Callable[[str], None]) -> None:

@@ -6,7 +6,13 @@ import signal
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to unwind yet.
+    from serve.batch.pump import Terminated
     from serve.cli import app, interrupts, stdout
+    from serve.exiting import exit_soon
 
     with interrupts.watched(), stdout.checked():
-        app.run()
+        try:
+            app.run()
+        except Terminated:
+            exit_soon(128 + signal.SIGTERM)
+            raise

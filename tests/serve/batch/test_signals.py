@@ -27,6 +27,11 @@ from tests.serve.batch.support import fake_loading
 fake_loading(setattr, [], slots=1, step_delay=0.02)
 main()
 """
+STUCK_LINE = """
+import os, signal, time
+from serve.batch.translation import Translator
+Translator.prepare = lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))
+"""
 
 
 @pytest.fixture
@@ -84,6 +89,14 @@ def test_a_process_holds_its_output_until_it_ends(batch, model, files, completes
             process.kill()
     assert process.returncode == status and "Traceback" not in err
     completes()
+
+
+def test_sigterm_does_not_wait_for_a_line_that_is_being_prepared(model, files):
+    write_lines(files.input, ["a"])
+    arguments = ["batch", model, "-i", files.input, "-o", files.output]
+    command = [sys.executable, "-c", STUCK_LINE + SLOW_FAKE, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 143 and "stopped with 0 of 1 done" in done.stderr
 
 
 @pytest.mark.slow
