@@ -74,11 +74,12 @@ def test_the_variable_holds_several_keys_and_a_comma_is_part_of_one(monkeypatch)
 
 
 def test_a_fault_in_one_request_is_not_blamed_on_its_caller(ports, monkeypatch):
-    def fail(**_):
+    def fail(*_, **__):
         raise InternalError("nobody's fault")
 
     http, rpc = ports
     monkeypatch.setattr(http.service, "prepare", fail)
+    monkeypatch.setattr(http.service, "preparer", fail)
     for route in ROUTES:
         reply = http.ask(route, body_for(route), {"x-api-key": "bob"})
         assert (reply.status, reply.json["error"]["message"]) == (500, "nobody's fault")

@@ -149,12 +149,12 @@ STUCK_WORKER = """
 import ctypes, os, serve.exiting
 serve.exiting._THREADS_SECONDS, serve.exiting._LAST_SECONDS = 0.1, {last_seconds}
 service = fake_service()
-def prepare(**_):
+def prepare(*_):
     print("stuck", flush=True)
     os.read(0, 3)
     os.write(1, b"frozen\\n")
     ctypes.PyDLL(None).sleep(600)
-service.prepare = prepare
+service.preparer = lambda *_: prepare
 """
 
 
