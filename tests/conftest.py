@@ -41,15 +41,26 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("devices") and jax.device_count() < 8:
         pytest.skip("run by tests/jaxinfer/test_meshes.py, on eight virtual devices")
     interpreted = all(map(item.get_closest_marker, ("slow_to_interpret", "runs_kernels")))
-    if (interpreted or item.get_closest_marker("thorough")) and not kernels.THOROUGH:
+    wanted = kernels.THOROUGH or (item.get_closest_marker("cuda_jax") and kernels.CAN_LOWER)
+    if (interpreted or item.get_closest_marker("thorough")) and not wanted:
         pytest.skip("needs JAXINFER_TEST_THOROUGH, or a Hopper GPU")
-    if item.get_closest_marker("lowers_kernels") and jax.__version_info__ < (0, 11, 2):
+    if item.get_closest_marker("lowers_kernels") and not kernels.CAN_LOWER:
         pytest.skip("needs jax 0.11.2")
     if item.get_closest_marker("runs_kernels") and not kernels.CAN_RUN:
         pytest.skip("needs a Hopper GPU, or jax 0.12.1 for the interpreter")
     if jax.default_backend() == "cpu":
         relaxed = item.get_closest_marker("quick_unless_thorough") and not kernels.THOROUGH
         compiles.set_quick(bool(relaxed) or not item.get_closest_marker("optimised"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_programs(request: pytest.FixtureRequest) -> Iterator[None]:
+    """JAX keeps what it has compiled, and under 0.11 that soon uses up a process's memory maps."""
+    import jax
+
+    yield
+    if request.node.get_closest_marker("thorough"):
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session", autouse=True)

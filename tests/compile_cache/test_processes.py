@@ -8,7 +8,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -137,7 +136,7 @@ def test_entries_are_sound_when_jaxs_own_cache_is_warm(start, tmp_path):
     assert report == {"result": RIGHT, "compiles": 0}
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU kernels need jax 0.11.2")
+@pytest.mark.lowers_kernels
 def test_a_kernels_hash_ignores_its_path_and_what_was_lowered_before(start):
     script = """
         from jax.experimental.pallas import mosaic_gpu as plgpu

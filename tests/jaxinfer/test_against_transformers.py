@@ -57,6 +57,7 @@ def check_float32(llm, model, ids, count):
     np.testing.assert_allclose(got, want[np.arange(count), out.token_ids], atol=2e-4)
 
 
+@pytest.mark.cuda_jax
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_float32(tmp_path, family):
     biases = {"attention_bias": True, "mlp_bias": True} if family == "llama3" else {}

@@ -25,7 +25,7 @@ OPTIONS = {
 }
 # Between them, these three have every kind of layer.
 _MARKS = {
-    "qwen3_5_moe": pytest.mark.thorough,
+    "qwen3_5_moe": (pytest.mark.thorough, pytest.mark.cuda_jax),
     "nemotron_h_latent": (),
     "mistral4": pytest.mark.quick_unless_thorough,
 }

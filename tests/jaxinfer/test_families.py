@@ -37,7 +37,14 @@ def check_float32(llm, model):
     np.testing.assert_allclose(got, decoded.values, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "mistral4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.cuda_jax if name in ("qwen3_5_moe", "bolt") else ())
+        for name in NAMES
+        if name != "mistral4"
+    ],
+)
 def test_prefill_and_decode_in_float32(tmp_path, name):
     # Between them, these take the branches that the published configs do not.
     unusual = {
@@ -49,6 +56,7 @@ def test_prefill_and_decode_in_float32(tmp_path, name):
         check_float32(llm, oracle(folder))
 
 
+@pytest.mark.cuda_jax
 def test_mistral_as_released_in_fp8_and_with_only_text(tmp_path, caplog):
     source = write_family(tmp_path / "fp8", "mistral4", first_k_dense_replace=1)
     config, tensors = read_folder(source)

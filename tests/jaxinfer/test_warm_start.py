@@ -84,6 +84,7 @@ def test_every_shape_and_setting_is_served_without_compiling(compiled):
 
 
 @pytest.mark.thorough
+@pytest.mark.cuda_jax
 def test_a_quantised_file_compiles_from_its_headers_and_loads_without_compiling(tmp_path):
     model = write_gguf(tmp_path / "tiny.gguf", types=["Q4_K", "Q4_K", "Q4_K", "Q6_K", "IQ4_XS"])
     whole, start = model.read_bytes(), gguf.GGUFReader(model).data_offset
@@ -96,7 +97,6 @@ def test_a_quantised_file_compiles_from_its_headers_and_loads_without_compiling(
     assert report["compiles"] == 0 < report["cache_hits"]
 
 
-@pytest.mark.thorough
 def test_another_format_or_changed_model_code_misses(compiled, tmp_path):
     model, cache = compiled
     warm, _ = serve(model, cache)

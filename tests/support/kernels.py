@@ -12,6 +12,7 @@ from pallas_kernels import Backend, why_no_kernels
 
 ON_HOPPER = why_no_kernels(jax.devices()[0], jnp.bfloat16, 64) is None
 KERNEL = Backend.PALLAS if ON_HOPPER else Backend.INTERPRET
+CAN_LOWER = jax.__version_info__ >= (0, 11, 2)
 CAN_RUN = ON_HOPPER or jax.__version_info__ >= (0, 12, 1)
 THOROUGH = ON_HOPPER or bool(os.environ.get("JAXINFER_TEST_THOROUGH"))
 
@@ -19,6 +20,7 @@ runs_kernels = pytest.mark.runs_kernels
 lowers_kernels = pytest.mark.lowers_kernels
 on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+under_cuda_jax = functools.partial(pytest.param, marks=[pytest.mark.thorough, pytest.mark.cuda_jax])
 slow_to_interpret = functools.partial(pytest.param, marks=pytest.mark.slow_to_interpret)
 
 BACKENDS = [Backend.PORTABLE, pytest.param(KERNEL, marks=runs_kernels)]

@@ -46,7 +46,7 @@ def with_reduced_head(folder):
 @pytest.mark.parametrize(
     ("spec", "name", "mesh"),
     [
-        pytest.param("mtp", "qwen3_5_moe", "ep=2,tp=2", marks=THOROUGH),
+        ("mtp", "qwen3_5_moe", "ep=2,tp=2"),
         pytest.param("mtp", "nemotron_h", "tp=8", marks=THOROUGH),
         pytest.param("draft", "qwen3_5", "tp=2", marks=THOROUGH),
         pytest.param("ngram", "qwen3_5", "tp=2", marks=THOROUGH),

@@ -38,7 +38,7 @@ def check(monkeypatch, no_early_compiles):
 @pytest.mark.parametrize(
     "types",
     [
-        pytest.param(("Q4_K",), marks=THOROUGH),
+        ("Q4_K",),
         pytest.param((*PACKED, "Q3_K", "F16"), marks=THOROUGH),
     ],
     ids=len,

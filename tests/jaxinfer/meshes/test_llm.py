@@ -23,7 +23,6 @@ def test_a_mesh_that_does_not_fit_is_refused_with_those_that_do(tmp_path):
         LLM(dense, mesh="ep=4,tp=2")
 
 
-@pytest.mark.thorough
 def test_what_notebooks_use_works_on_a_mesh(tmp_path, monkeypatch):
     fewer_programs(monkeypatch, prefill=(1,))
     old, new = (write_family(tmp_path / str(seed), "qwen3_5_moe", seed=seed) for seed in (0, 1))

@@ -14,7 +14,7 @@ from jaxinfer.service import Service, estimate_model, plan_model
 from tests.support.block_drafters import write_block_drafter
 from tests.support.checkpoints import write_tiny
 from tests.support.families import VOCAB, text_config, write_family
-from tests.support.kernels import ON_HOPPER
+from tests.support.kernels import ON_HOPPER, under_cuda_jax
 from tests.support.packed import fewer_programs
 from tests.support.serving import answers, ask, cold, ids, new_engine
 
@@ -79,7 +79,7 @@ def test_a_model_that_drafts_for_itself_is_always_accepted(name, tmp_path):
 @pytest.mark.optimised
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("qwen3_5", "mtp"), pytest.param("nemotron_h", "lilicorr", marks=pytest.mark.thorough)],
+    [("qwen3_5", "mtp"), under_cuda_jax("nemotron_h", "lilicorr")],
 )
 def test_a_drafter_that_reads_the_target_changes_nothing(name, kind, tmp_path, monkeypatch):
     folder = family(tmp_path / "target", name, mtp=kind == "mtp")

@@ -13,7 +13,7 @@ from tests.support import scripted
 from tests.support.checkpoints import write_tiny
 from tests.support.families import VOCAB, write_family
 from tests.support.guides import Phases
-from tests.support.kernels import ON_HOPPER, THOROUGH
+from tests.support.kernels import ON_HOPPER, THOROUGH, under_cuda_jax
 from tests.support.packed import fewer_programs, stay_packed
 from tests.support.serving import ask, ids, new_engine
 
@@ -28,16 +28,12 @@ OPTIONS = {
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.7, "logit_bias": {5: 4.0, 9: 4.0}}
 # Each k is a program to compile, so only a thorough run tries them all on every family.
 CASES = [
-    pytest.param(
-        "qwen3",
-        (2, 6),
-        {"quant": "q8_0", "kv_dtype": "fp8"},
-        marks=pytest.mark.thorough,
-        id="dense",
+    under_cuda_jax(
+        "qwen3", (2, 6) if THOROUGH else (2,), {"quant": "q8_0", "kv_dtype": "fp8"}, id="dense"
     ),
     pytest.param("qwen3_5_moe", (3, 7) if THOROUGH else (3,), {}, id="delta-moe"),
-    pytest.param("nemotron_h_latent", (1, 4), {}, marks=pytest.mark.thorough, id="mamba"),
-    pytest.param("mistral4", (5,), {}, marks=pytest.mark.thorough, id="latent"),
+    under_cuda_jax("nemotron_h_latent", (1, 4) if THOROUGH else (4,), {}, id="mamba"),
+    under_cuda_jax("mistral4", (5,), {}, id="latent"),
     pytest.param(
         "qwen3",
         (3,),

@@ -14,7 +14,8 @@ from tests.support.hosts import crowd, ranks, running, serving
 from tests.support.packed import fewer_programs
 from tests.support.serving import ids
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = pytest.mark.slow
+THOROUGH = pytest.mark.thorough
 
 SIZES = ("--max-batch", 2, "--max-context", 256)
 PLAIN = (*SIZES, "--spec", "off")
@@ -27,6 +28,7 @@ def solo(model, *flags, devices):
 
 
 @pytest.mark.optimised
+@pytest.mark.quick_unless_thorough
 def test_load_swapping_and_drafts_equal_one_process(hybrid):
     want = solo(hybrid, "--mesh", "tp=2", *ALONE, devices=2)
     flags = ("--mesh", "tp=2", *SIZES, "--k", 3, "--kv-cache-bytes", "112KiB")
@@ -37,6 +39,7 @@ def test_load_swapping_and_drafts_equal_one_process(hybrid):
 
 
 @pytest.mark.optimised
+@pytest.mark.quick_unless_thorough
 def test_a_replica_on_another_process_equals_one_device(hybrid):
     want = solo(hybrid, *ALONE, devices=1)
     with serving(hybrid, "--mesh", "dp=2", *PLAIN, "--kv-cache-bytes", "96KiB") as server:
@@ -44,6 +47,7 @@ def test_a_replica_on_another_process_equals_one_device(hybrid):
         assert server.metric("vllm:num_preemptions_total") > 0
 
 
+@THOROUGH
 def test_steps_are_timed_through_both_processes_with_a_cache_each(hybrid, tmp_path):
     own = {index: ("--cache-dir", tmp_path / str(index)) for index in range(2)}
     flags = ("--mesh", "tp=2", "--max-batch", 1, "--max-context", 256, "--spec", "ngram")
@@ -58,6 +62,7 @@ def test_steps_are_timed_through_both_processes_with_a_cache_each(hybrid, tmp_pa
         assert server.answers(crowd(1)) == want
 
 
+@THOROUGH
 def test_quantising_while_loading_equals_one_process(tmp_path):
     model = write_family(tmp_path, "qwen3_5_moe", dtype="bfloat16", kernels=True)
     flags, asked = (
@@ -71,6 +76,7 @@ def test_quantising_while_loading_equals_one_process(tmp_path):
         assert server.answers(asked) == want
 
 
+@THOROUGH
 @pytest.mark.parametrize("name", ["llama", *NAMES])
 def test_float32_agrees_with_one_device(name, tmp_path, monkeypatch):
     fewer_programs(monkeypatch, prefill=(1,))
@@ -91,12 +97,14 @@ def test_float32_agrees_with_one_device(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("count", "devices"), [(1, 2), (2, 1)])
+@pytest.mark.quick_unless_thorough
+@pytest.mark.parametrize(("count", "devices"), [pytest.param(1, 2, marks=THOROUGH), (2, 1)])
 def test_a_batch_job_is_killed_and_resumed(hybrid, tmp_path, count, devices):
     flags = ("--mesh", "tp=2", *PLAIN)
     batch_jobs.kill_and_resume(hybrid, tmp_path, flags, ranks=lambda: ranks(count, devices))
 
 
+@THOROUGH
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_all_stops_a_batch_job_cleanly(hybrid, tmp_path, number):
     source = batch_jobs.write_lines(tmp_path / "in.jsonl", batch_jobs.mixed_lines(2000))

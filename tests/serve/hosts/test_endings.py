@@ -11,6 +11,7 @@ from serve.grpc.client import Client
 from tests.serve.harness import choices, seeded
 from tests.support.families import write_family
 from tests.support.hosts import PORTS, free_port, ranks, running, serving
+from tests.support.kernels import thorough, under_cuda_jax
 
 pytestmark = pytest.mark.slow
 THOROUGH = pytest.mark.thorough
@@ -38,7 +39,7 @@ def streaming(client):
     return next(deltas), deltas
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=THOROUGH)])
+@pytest.mark.parametrize("victim", [0, under_cuda_jax(1)])
 def test_a_compiled_server_answers_and_does_not_outlive_a_process(compiled, victim):
     with serving(compiled, *FLAGS) as server:
         assert server.metric("jaxinfer:compiles_total") == 0
@@ -52,14 +53,13 @@ def test_a_compiled_server_answers_and_does_not_outlive_a_process(compiled, vict
             assert_only_error(server.processes[1 - victim], 1, f"error: process {victim} has died")
 
 
-@THOROUGH
 @pytest.mark.parametrize(
     ("number", "who"),
     [
         (signal.SIGTERM, (0, 1)),
-        (signal.SIGINT, (0, 1)),
-        (signal.SIGTERM, (0,)),
-        (signal.SIGTERM, (1,)),
+        thorough(signal.SIGINT, (0, 1)),
+        thorough(signal.SIGTERM, (0,)),
+        thorough(signal.SIGTERM, (1,)),
     ],
 )
 def test_a_signal_drains_the_server(compiled, number, who):
@@ -71,8 +71,7 @@ def test_a_signal_drains_the_server(compiled, number, who):
         assert [process.wait(30) for process in server.processes] == [0, 0]
 
 
-@THOROUGH
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [thorough(0), 1])
 def test_a_process_that_is_stopped_is_given_up(compiled, victim):
     env = {"JAXINFER_SILENCE_SECONDS": "4"}
     with serving(compiled, *FLAGS, env=env) as server, Client(server.grpc) as client:
@@ -130,7 +129,6 @@ def test_a_refusal_reaches_every_process(hybrid, flags, own, words):
             assert_only_error(process, 1, words)
 
 
-@THOROUGH
 def test_other_weights_of_the_same_shape_are_refused(hybrid, tmp_path):
     other = write_family(tmp_path, "qwen3_5_moe", dtype="bfloat16", mtp=True, seed=1)
     with running("serve", *PORTS, *FLAGS, own={0: [hybrid], 1: [other]}) as processes:
@@ -139,10 +137,9 @@ def test_other_weights_of_the_same_shape_are_refused(hybrid, tmp_path):
             assert_only_error(process, 1, "differs from process 0 in the model's weights")
 
 
-@THOROUGH
 @pytest.mark.parametrize(
     ("index", "words"),
-    [(0, "process 1 did not join"), (1, "process 0 did not answer")],
+    [(0, "process 1 did not join"), thorough(1, "process 0 did not answer")],
 )
 def test_the_wait_for_a_process_is_bounded(index, words):
     flags = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id", index)
