@@ -16,8 +16,8 @@ import numpy as np
 import typer
 
 from jaxinfer import SamplingParams
-from jaxinfer.runtime.device import find_device
-from jaxinfer.runtime.memory import packing_bytes
+from jaxinfer.planning.device import find_device
+from jaxinfer.planning.memory import packing_bytes
 from jaxinfer.service import Service, estimate_model
 from serve.cli.options import Model, RandomWeights, model_options, one_line_errors
 

@@ -18,8 +18,9 @@ from unittest import mock
 import jax
 
 from compile_cache import Program
-from jaxinfer.runtime import Plan, plan
-from jaxinfer.runtime.device import Device, named_device
+from jaxinfer.planning import plan
+from jaxinfer.planning.device import Device, named_device
+from jaxinfer.planning.plan import Plan
 from jaxinfer.service import plan_model
 
 _EXCHANGE = re.compile(

@@ -16,10 +16,10 @@ from unittest import mock
 from jaxinfer.layers.split import ONE
 from jaxinfer.mesh_shape import MeshShape
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.runtime import plan
-from jaxinfer.runtime.device import Device
-from jaxinfer.runtime.mesh import AnyMesh, mesh_of
+from jaxinfer.planning import plan
+from jaxinfer.planning.device import Device
 from jaxinfer.service import Service
+from jaxinfer.weights.mesh import AnyMesh, mesh_of
 from serve.cli.measure import Workload, rates
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 128, 128

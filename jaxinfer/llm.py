@@ -17,7 +17,7 @@ from jaxinfer.service.updates import WeightSource
 from jaxinfer.text.messages import Messages
 
 if TYPE_CHECKING:
-    from jaxinfer.runtime.functional import Functional
+    from jaxinfer.steps.functional import Functional
 
 T = TypeVar("T")
 Functions = Sequence[Mapping[str, Any]]

@@ -82,7 +82,7 @@ def _compile_cache_folder(tmp_path_factory: pytest.TempPathFactory) -> Iterator[
 @pytest.fixture
 def no_early_compiles(monkeypatch: pytest.MonkeyPatch) -> None:
     """Loading a model starts to compile a decode step, which a test of logits never runs."""
-    monkeypatch.setattr("jaxinfer.runtime.programs.Programs.first_needed", ())
+    monkeypatch.setattr("jaxinfer.steps.programs.Programs.first_needed", ())
 
 
 @pytest.fixture(scope="session")

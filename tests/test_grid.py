@@ -6,7 +6,7 @@ from benchmarks.grid import cases, checks
 from benchmarks.mesh_programs import as_h100, lowered_for
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.checkpoints.families import FAMILIES
-from jaxinfer.runtime import Asked
+from jaxinfer.planning.plan import Asked
 from tests.support.families import write_family
 
 

@@ -13,7 +13,7 @@ from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import NgramConfig
 from jaxinfer.options import Options
-from jaxinfer.runtime import Asked, Plan, plan_runtime
+from jaxinfer.planning.plan import Asked, Plan, plan_runtime
 
 CONTEXT = 256
 # Plain steps alone, the rounds that the engine chooses among, and rounds at every batch size.

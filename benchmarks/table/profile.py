@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxinfer.layers.shapes import MoeShape
 from jaxinfer.runtime.profiling import gpu_kernels
-from jaxinfer.runtime.weights import WeightLayout, tree_bytes
 from jaxinfer.service import Service
+from jaxinfer.weights.layout import WeightLayout, tree_bytes
 from pallas_kernels.arrays import round_up
 from pallas_kernels.weights import ALIGN
 from serve.cli.measure import Workload

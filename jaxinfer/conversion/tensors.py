@@ -18,10 +18,10 @@ from jaxinfer.errors import OptionError
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.models.drafter_config import MtpConfig
 from jaxinfer.runtime.finite import check_finite
-from jaxinfer.runtime.packing import format_under, recode
-from jaxinfer.runtime.weights import outline
 from jaxinfer.speculation.drafter import Tables
 from jaxinfer.speculation.mtp import MtpHead
+from jaxinfer.weights.layout import outline
+from jaxinfer.weights.packing import format_under, recode
 
 _recode = jax.jit(recode, static_argnums=(1, 2, 3))  # The function that loading quantises with.
 

@@ -16,8 +16,8 @@ from jax import lax
 from compile_cache import CompileCache, Program
 from jaxinfer.hosts.group import Group
 from jaxinfer.layers.split import AXES
-from jaxinfer.runtime import Plan
-from jaxinfer.runtime.mesh import per_rank, placed
+from jaxinfer.planning.plan import Plan
+from jaxinfer.weights.mesh import per_rank, placed
 
 
 def processes_of(replica: Plan) -> list[int]:

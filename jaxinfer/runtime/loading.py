@@ -14,17 +14,17 @@ from compile_cache import CompileCache
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.planning.memory import BYTES_IN_FLIGHT
+from jaxinfer.planning.plan import Plan
 from jaxinfer.progress import progress_bar, pulsing_bar
 from jaxinfer.runtime.costs import step_costs
 from jaxinfer.runtime.executables import Executables
-from jaxinfer.runtime.memory import BYTES_IN_FLIGHT
-from jaxinfer.runtime.mesh import local_ranks, uploaded
-from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.programs import RESERVE, Programs
 from jaxinfer.runtime.runner import DeviceRunner
-from jaxinfer.runtime.shards import taken
 from jaxinfer.runtime.tensors import RandomTensors, StoredTensors
-from jaxinfer.runtime.weights import Piece, Run, tree_bytes
+from jaxinfer.steps.programs import RESERVE, Programs
+from jaxinfer.weights.layout import Piece, Run, tree_bytes
+from jaxinfer.weights.mesh import local_ranks, uploaded
+from jaxinfer.weights.shards import taken
 
 _THREADS = 8
 

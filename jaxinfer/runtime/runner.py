@@ -12,13 +12,13 @@ import numpy as np
 from jaxinfer.engine.guide import Free, Masks
 from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import PAGE_SIZE, Costs, Limits, PrefillRow, Round, Sampling, Token
+from jaxinfer.planning.plan import Plan
 from jaxinfer.runtime import slots as slot_format
 from jaxinfer.runtime.executables import Executables
-from jaxinfer.runtime.mesh import downloaded, local_ranks, uploaded
-from jaxinfer.runtime.plan import Plan
-from jaxinfer.runtime.programs import WHOLE_LOGITS, Unit
-from jaxinfer.runtime.residuals import RESIDUALS
-from jaxinfer.runtime.state import PATCH_SIZE, Column, State, Table
+from jaxinfer.steps.programs import WHOLE_LOGITS, Unit
+from jaxinfer.steps.residuals import RESIDUALS
+from jaxinfer.steps.state import PATCH_SIZE, Column, State, Table
+from jaxinfer.weights.mesh import downloaded, local_ranks, uploaded
 
 T = TypeVar("T")
 

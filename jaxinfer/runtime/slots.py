@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxinfer.engine.guide import Free, Masks
 from jaxinfer.engine.runner import MAX_LOGPROBS, Round, Sampling, Token
-from jaxinfer.runtime.state import COUNT, IN_PROMPT, NO_GATE, STOPS, Column
+from jaxinfer.steps.state import COUNT, IN_PROMPT, NO_GATE, STOPS, Column
 
 
 def needs_adjustments(sampling: Sampling) -> bool:

@@ -11,9 +11,9 @@ from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.runtime.finite import check_finite
-from jaxinfer.runtime.models import DRAFTER
-from jaxinfer.runtime.shards import Window, cut_out
-from jaxinfer.runtime.weights import WeightLayout
+from jaxinfer.weights.layout import WeightLayout
+from jaxinfer.weights.models import DRAFTER
+from jaxinfer.weights.shards import Window, cut_out
 from pallas_kernels import random_encoded
 
 Ranks = Mapping[int, jax.Device]

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.errors import CheckpointError
 from jaxinfer.layers.spec import WeightSpec
+from jaxinfer.planning.memory import BYTES_IN_FLIGHT
 from jaxinfer.runtime.loading import load_weights, overlapped
-from jaxinfer.runtime.memory import BYTES_IN_FLIGHT
-from jaxinfer.runtime.mesh import local_ranks
-from jaxinfer.runtime.models import DRAFTER
-from jaxinfer.runtime.packing import FLOATS
 from jaxinfer.runtime.runner import DeviceRunner
-from jaxinfer.runtime.shards import Window
 from jaxinfer.runtime.tensors import Ranks, StoredTensors
-from jaxinfer.runtime.weights import Piece, Run, WeightLayout, names_in, tree_bytes
+from jaxinfer.weights.layout import Piece, Run, WeightLayout, names_in, tree_bytes
+from jaxinfer.weights.mesh import local_ranks
+from jaxinfer.weights.models import DRAFTER
+from jaxinfer.weights.packing import FLOATS
+from jaxinfer.weights.shards import Window
 
 
 class Update(StoredTensors):

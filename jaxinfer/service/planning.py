@@ -38,7 +38,8 @@ from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from compile_cache import CompileCache
-    from jaxinfer.runtime import Asked, DeviceRunner, Plan
+    from jaxinfer.planning.plan import Asked, Plan
+    from jaxinfer.runtime import DeviceRunner
 
 logger = logging.getLogger("jaxinfer")
 
@@ -145,7 +146,7 @@ def estimate_model(
     shipped = random_weights or isinstance(checkpoint, ShippedModel)
     draft = find_drafter(chosen, checkpoint, partial(_draft_headers, shipped=shipped))
     asked = _ask(checkpoint, tokenizer, draft, chosen, sweep=False)
-    from jaxinfer.runtime import estimate_runtime
+    from jaxinfer.planning.plan import estimate_runtime
 
     if device is None:
         check_span(chosen, asked.config, None)
@@ -236,7 +237,7 @@ def _ask(
         theirs = None if isinstance(model, ShippedModel) else tokenizer_of(model)
         check_vocabulary(target, model, tokenizer, theirs)
     # Imported last, so that a mistyped name or option is refused before JAX starts.
-    from jaxinfer.runtime import Asked
+    from jaxinfer.planning.plan import Asked
 
     vocab_size = None if tokenizer is None else tokenizer.vocab_size
     drafter = draft.checkpoint and narrowed(draft.checkpoint, options)
@@ -251,7 +252,7 @@ def _headers(asked: "Asked") -> object:
 
 
 def _plan(asked: "Asked", options: Options, random_weights: bool) -> "Plan":
-    from jaxinfer.runtime import plan_runtime
+    from jaxinfer.planning.plan import plan_runtime
 
     plan = plan_runtime(asked, options)
     if random_weights and plan.limits.drafting:

@@ -11,7 +11,8 @@ from jaxinfer.progress import pulsing_bar
 
 if TYPE_CHECKING:
     from compile_cache import CompileCache
-    from jaxinfer.runtime import DeviceRunner, Plan
+    from jaxinfer.planning.plan import Plan
+    from jaxinfer.runtime import DeviceRunner
 
 
 class Replicas:

@@ -54,7 +54,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tools import Tools
 
 if TYPE_CHECKING:
-    from jaxinfer.runtime.functional import Functional
+    from jaxinfer.steps.functional import Functional
 
 # The most events that `astream` merges for a reader that has fallen behind. It bounds a message's
 # size, and how long one stream keeps the event loop.
@@ -278,7 +278,7 @@ class Service:
 
     def functional(self) -> "Functional":
         """It keeps this service from being collected."""
-        from jaxinfer.runtime.functional import Functional
+        from jaxinfer.steps.functional import Functional
 
         return Functional(self.runner.plan.catalog, self._weights)
 

@@ -18,7 +18,7 @@ def check_span(options: Options, config: ModelConfig, group: Group | None) -> No
         return
     import jax
 
-    from jaxinfer.runtime.device import find_device
+    from jaxinfer.planning.device import find_device
 
     if group is not None:
         group.gather()  # As it starts, JAX waits only two minutes for the others.

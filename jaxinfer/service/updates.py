@@ -21,7 +21,7 @@ from jaxinfer.service.replicas import runners_of
 
 if TYPE_CHECKING:
     from jaxinfer.runtime.updating import Update
-    from jaxinfer.runtime.weights import Piece
+    from jaxinfer.weights.layout import Piece
 
 logger = logging.getLogger("jaxinfer")
 

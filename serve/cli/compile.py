@@ -100,7 +100,7 @@ def _in_processes(
 
 def _default_processes() -> int:
     """A container may see all of its host's cores, yet have little of its memory."""
-    from jaxinfer.runtime.device import host_memory
+    from jaxinfer.planning.device import host_memory
 
     room = host_memory() // _PROCESS_BYTES - 1  # This process is one of them.
     return min(len(os.sched_getaffinity(0)), room, _MOST_PROCESSES)

@@ -43,7 +43,7 @@ def plan(
 
 
 def _describe(report: Mapping[str, Any]) -> list[str]:
-    from jaxinfer.runtime.sizing import size
+    from jaxinfer.planning.sizing import size
 
     formats = ", ".join(f"{name} {size(count)}" for name, count in report["formats"].items())
     if report["expanded"]:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from jaxinfer import LLM, RequestError
-from jaxinfer.runtime.residuals import RESIDUALS
+from jaxinfer.steps.residuals import RESIDUALS
 from tests.support.families import VOCAB, oracle
 from tests.support.notebooks import GREEDY, PROMPT, answer, load, write
 

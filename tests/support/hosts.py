@@ -19,7 +19,7 @@ PORTS = ("--grpc-port", 0, "--http-port", 0)
 _MAIN = """
 import dataclasses, signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
-from jaxinfer.runtime import sizing
+from jaxinfer.planning import sizing
 sizing._CPU = dataclasses.replace(
     sizing._CPU, prefill_buckets=(1,), prefill_rows_beside_decode=1, short_step_bytes=0
 )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.mesh_shape import MeshShape
-from jaxinfer.runtime import device
+from jaxinfer.planning import device
 from jaxinfer.service import Service
 from tests.support.serving import ask, ids
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from jaxinfer.runtime import sizing
+from jaxinfer.planning import sizing
 
 
 def stay_packed(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -12,7 +12,7 @@ import pytest
 from jaxinfer.checkpoints import converted_config, open_checkpoint
 from jaxinfer.conversion import convert
 from jaxinfer.errors import CheckpointError
-from jaxinfer.runtime.weights import outline
+from jaxinfer.weights.layout import outline
 from pallas_kernels import encoded_types
 from tests.support.families import NAMES, experts_apart, oracle, write_family
 from tests.support.family_layouts import native, quantised, read_folder, write_folder

@@ -13,9 +13,9 @@ from jaxinfer.checkpoints import ShippedModel, open_checkpoint, shipped_model
 from jaxinfer.checkpoints.mtp import head_shapes
 from jaxinfer.conversion import convert
 from jaxinfer.errors import CheckpointError
-from jaxinfer.runtime.weights import outline
 from jaxinfer.speculation.drafter import Tables
 from jaxinfer.speculation.mtp import MtpHead
+from jaxinfer.weights.layout import outline
 from tests.support.families import write_family
 from tests.support.family_layouts import (
     HEAD_SHARD,

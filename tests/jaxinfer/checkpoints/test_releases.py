@@ -16,7 +16,7 @@ import torch
 
 from jaxinfer.checkpoints import configs_folder, open_checkpoint, shipped_model
 from jaxinfer.checkpoints.mtp import head_shapes
-from jaxinfer.runtime.stored import stored_model
+from jaxinfer.planning.stored import stored_model
 from tests.support.families import build
 from tests.support.mtp_heads import body_config, joining_names
 

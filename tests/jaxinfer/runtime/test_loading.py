@@ -11,8 +11,8 @@ import pytest
 from jaxinfer import CheckpointError
 from jaxinfer.runtime import loading
 from jaxinfer.runtime.executables import Executables
-from jaxinfer.runtime.programs import RESERVE
 from jaxinfer.service import plan_model, planning
+from jaxinfer.steps.programs import RESERVE
 from tests.support.gguf_files import dequantised, write_gguf
 from tests.support.packed import stay_packed
 from tests.support.quantised_checkpoints import LAYOUTS, write_quantised

@@ -9,8 +9,8 @@ from benchmarks import memory as benchmark
 from jaxinfer.checkpoints import shipped_config
 from jaxinfer.errors import OptionError
 from jaxinfer.options import Options
-from jaxinfer.runtime import Asked, estimate_runtime
-from jaxinfer.runtime.device import choose_backend, named_device
+from jaxinfer.planning.device import choose_backend, named_device
+from jaxinfer.planning.plan import Asked, estimate_runtime
 from jaxinfer.service import Service, estimate_model
 from pallas_kernels import Backend
 from tests.support.gguf_files import write_gguf

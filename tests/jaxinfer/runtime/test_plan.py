@@ -11,7 +11,7 @@ from jaxinfer.checkpoints import shipped_config
 from jaxinfer.errors import OptionError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import Options
-from jaxinfer.runtime import Asked, plan_runtime
+from jaxinfer.planning.plan import Asked, plan_runtime
 from jaxinfer.runtime.profiling import idle_share
 
 TINY = ModelConfig("qwen3", 384, 128, 256, 2, 4, 2, 64, 1024, 1e-6, 1e4, qk_norm=True)
@@ -50,7 +50,7 @@ def test_a_cpu_expands_packed_weights_at_load_if_they_fit_and_else_a_few_at_a_ti
     assert size == plan(config, max_batch=1).info()["weight_bytes"]
 
     device = dataclasses.replace(roomy.device, budget=memory.weights + memory.loading - 1)
-    monkeypatch.setattr("jaxinfer.runtime.plan.find_device", lambda _: device)
+    monkeypatch.setattr("jaxinfer.planning.plan.find_device", lambda _: device)
     tight = plan(config, quant="q4_0", max_batch=1)
     assert "expanded" not in tight.summary()
     assert tight.limits == roomy.limits
@@ -110,7 +110,7 @@ def test_jax_options_that_break_tracing_are_refused_by_name(option, value):
 
 
 def test_a_platform_that_jax_lacks_is_one_line():
-    code = "from jaxinfer.runtime.device import find_device; find_device(None)"
+    code = "from jaxinfer.planning.device import find_device; find_device(None)"
     env = {**os.environ, "JAX_PLATFORMS": "abacus"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "OptionError: JAX could not start on abacus" in done.stderr.splitlines()[-1]

@@ -7,7 +7,8 @@ import transformers
 from scipy import stats
 
 from jaxinfer.engine.runner import Sampling
-from jaxinfer.runtime import sampling, slots, softmax
+from jaxinfer.runtime import slots
+from jaxinfer.steps import sampling, softmax
 
 VOCAB = 5003
 

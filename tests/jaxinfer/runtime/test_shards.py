@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxinfer.layers.cuts import ABSENT, by_groups, in_blocks, places_in
 from jaxinfer.layers.split import Split
-from jaxinfer.runtime.shards import Window, block_of, cut_out
+from jaxinfer.weights.shards import Window, block_of, cut_out
 from pallas_kernels import decode, random_encoded
 from pallas_kernels.formats.encodings import ENCODINGS
 

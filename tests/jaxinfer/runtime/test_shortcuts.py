@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxinfer.engine.runner import Sampling
-from jaxinfer.runtime import shortcuts, slots
-from jaxinfer.runtime.sampling import Settings, sample
+from jaxinfer.runtime import slots
+from jaxinfer.steps import shortcuts
+from jaxinfer.steps.sampling import Settings, sample
 from tests.support.kernels import ON_HOPPER
 
 pytestmark = pytest.mark.optimised

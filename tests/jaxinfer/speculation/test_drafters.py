@@ -9,8 +9,9 @@ import jax
 import pytest
 
 from jaxinfer import LLM, OptionError
-from jaxinfer.runtime import costs, weights
+from jaxinfer.runtime import costs
 from jaxinfer.service import Service, estimate_model, plan_model
+from jaxinfer.weights import layout as weights
 from tests.support.block_drafters import write_block_drafter
 from tests.support.checkpoints import write_tiny
 from tests.support.families import VOCAB, text_config, write_family

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from jaxinfer.runtime import programs, steps
 from jaxinfer.service import Service, plan_model
 from jaxinfer.speculation import build_drafter
+from jaxinfer.steps import forward as steps
+from jaxinfer.steps import programs
 from tests.support.block_drafters import write_block_drafter
 from tests.support.drafting import Driver
 from tests.support.families import VOCAB, oracle, text_config, write_family

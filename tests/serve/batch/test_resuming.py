@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxinfer.conversion import convert
-from jaxinfer.runtime import Plan
+from jaxinfer.planning.plan import Plan
 from jaxinfer.text import matchers
 from serve.batch import fingerprints
 from tests.support.batch_jobs import mixed_lines, read_records, results

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from jaxinfer.runtime import DeviceRunner, drafting
+from jaxinfer.planning import drafting
+from jaxinfer.runtime import DeviceRunner
 from serve.cli.measure import Rates, Trace, rates
 from tests.support.checkpoints import write_tiny
 from tests.support.packed import fewer_programs

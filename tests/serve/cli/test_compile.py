@@ -65,7 +65,7 @@ def test_processes_fit_the_memory_of_a_container(jaxinfer, tmp_path, monkeypatch
     monkeypatch.setattr("serve.cli.compile.compile_apart", compile_apart)
     monkeypatch.setattr("compile_cache.CompileCache.fill", lambda *_: 0)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr("jaxinfer.runtime.device.host_memory", lambda: gib * 2**30)
+    monkeypatch.setattr("jaxinfer.planning.device.host_memory", lambda: gib * 2**30)
     options = ("--max-context", 256, "--cache-dir", tmp_path)
     jaxinfer("compile", "Qwen3-0.6B", "--random-weights", *options)
     assert started == want

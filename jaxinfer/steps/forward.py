@@ -12,12 +12,12 @@ from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Batch, Compute
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.runtime import guides
-from jaxinfer.runtime.models import Models
-from jaxinfer.runtime.sampling import Settings, adjust, sample
-from jaxinfer.runtime.shortcuts import sample_quickly
-from jaxinfer.runtime.softmax import logprob_columns
-from jaxinfer.runtime.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
+from jaxinfer.steps import guides
+from jaxinfer.steps.sampling import Settings, adjust, sample
+from jaxinfer.steps.shortcuts import sample_quickly
+from jaxinfer.steps.softmax import logprob_columns
+from jaxinfer.steps.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
+from jaxinfer.weights.models import Models
 from pallas_kernels import Backend
 
 Step = Callable[[Models, State], State]

@@ -8,7 +8,7 @@ from jaxinfer.layers.batch import Compute
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig, kind_of, layers_of
-from jaxinfer.runtime.support import why_not_cached_as, why_not_tuned
+from jaxinfer.planning.support import why_not_cached_as, why_not_tuned
 from pallas_kernels import Backend
 
 # Each k is another program at each batch size, so a drafter gets few: the one that suits it at its

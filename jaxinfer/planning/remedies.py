@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.models.drafter_config import layers_of
-from jaxinfer.runtime.sizing import Sizing, size_up
-from jaxinfer.runtime.support import why_not_cached_as
+from jaxinfer.planning.sizing import Sizing, size_up
+from jaxinfer.planning.support import why_not_cached_as
 
 _MOST = 4  # Remedies named at once.
 

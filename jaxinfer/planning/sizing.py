@@ -8,15 +8,15 @@ from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.batch import Compute
 from jaxinfer.options import Options
-from jaxinfer.runtime.device import Device, choose_backend
-from jaxinfer.runtime.drafting import check_support, draft_lengths
-from jaxinfer.runtime.memory import Memory, memory_without_pool
-from jaxinfer.runtime.packing import FLOATS
-from jaxinfer.runtime.state import Control
-from jaxinfer.runtime.steps import Setup
-from jaxinfer.runtime.stored import StoredModel
-from jaxinfer.runtime.support import why_not_cached_as
-from jaxinfer.runtime.weights import WeightLayout
+from jaxinfer.planning.device import Device, choose_backend
+from jaxinfer.planning.drafting import check_support, draft_lengths
+from jaxinfer.planning.memory import Memory, memory_without_pool
+from jaxinfer.planning.stored import StoredModel
+from jaxinfer.planning.support import why_not_cached_as
+from jaxinfer.steps.forward import Setup
+from jaxinfer.steps.state import Control
+from jaxinfer.weights.layout import WeightLayout
+from jaxinfer.weights.packing import FLOATS
 from pallas_kernels import Backend
 
 _GIB = 2**30

@@ -18,9 +18,9 @@ from jaxinfer.layers.shapes import MoeShape
 from jaxinfer.layers.split import Split
 from jaxinfer.mesh_shape import MeshShape, shapes_for
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.runtime.cards import Card, find_card
-from jaxinfer.runtime.mesh import AnyMesh, mesh_of
-from jaxinfer.runtime.support import why_not_tuned
+from jaxinfer.planning.cards import Card, find_card
+from jaxinfer.planning.support import why_not_tuned
+from jaxinfer.weights.mesh import AnyMesh, mesh_of
 from pallas_kernels import Backend, why_no_kernels
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")

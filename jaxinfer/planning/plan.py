@@ -12,15 +12,15 @@ from jaxinfer.errors import CheckpointError, OptionError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.options import Options
-from jaxinfer.runtime import report
-from jaxinfer.runtime.device import Device, find_device, named_device, on_mesh
-from jaxinfer.runtime.drafting import draft_limits
-from jaxinfer.runtime.mesh import local_ranks
-from jaxinfer.runtime.programs import Programs, state_type
-from jaxinfer.runtime.remedies import find_remedies, refusal
-from jaxinfer.runtime.sizing import Sizing, size_up
-from jaxinfer.runtime.state import BURST
-from jaxinfer.runtime.stored import stored_model
+from jaxinfer.planning import report
+from jaxinfer.planning.device import Device, find_device, named_device, on_mesh
+from jaxinfer.planning.drafting import draft_limits
+from jaxinfer.planning.remedies import find_remedies, refusal
+from jaxinfer.planning.sizing import Sizing, size_up
+from jaxinfer.planning.stored import stored_model
+from jaxinfer.steps.programs import Programs, state_type
+from jaxinfer.steps.state import BURST
+from jaxinfer.weights.mesh import local_ranks
 
 
 @dataclass(frozen=True)

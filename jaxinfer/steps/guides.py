@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.runtime.sampling import Settings
-from jaxinfer.runtime.state import Column
+from jaxinfer.steps.sampling import Settings
+from jaxinfer.steps.state import Column
 
 
 def masked(logits: jax.Array, masks: jax.Array, settings: Settings) -> jax.Array:

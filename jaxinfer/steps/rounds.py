@@ -10,22 +10,22 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.runtime import guides, steps
-from jaxinfer.runtime.models import Models
-from jaxinfer.runtime.state import COUNT, State
-from jaxinfer.runtime.steps import Setup
 from jaxinfer.speculation.drafter import Seen
 from jaxinfer.speculation.model import DraftModel
+from jaxinfer.steps import forward, guides
+from jaxinfer.steps.forward import Setup
+from jaxinfer.steps.state import COUNT, State
+from jaxinfer.weights.models import Models
 
 
 def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> State:
     """Advances each row's slot by 1 to k + 1 tokens. `records` then has k + 1 rows a slot."""
     target, drafter, width = models.target, models.drafter, k + 1
-    anchors, settings = steps.next_tokens(setup, rows, state)
+    anchors, settings = forward.next_tokens(setup, rows, state)
     assert drafter is not None and anchors.lengths is not None
     layers, kept = models.split(state.layers)
     with jax.named_scope("draft"):
-        choose = functools.partial(steps.draw, setup, state, anchors.slots, settings)
+        choose = functools.partial(forward.draw, setup, state, anchors.slots, settings)
         (drafts, offered), kept = drafter.propose(anchors, k, choose, kept)
         offered = jnp.full(rows, k) if offered is None else offered
 
@@ -35,9 +35,9 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
     logits = target.logits(hidden, setup.compute)[: fed.size]
     run, place = jnp.divmod(jnp.arange(fed.size), width)
     slots, each = anchors.slots, settings.of(run)
-    allowed = steps.masked(setup, logits, state.masks[slots[run], place], each)
-    tokens = steps.draw(setup, state, slots[run], each, allowed, drafts[run], place)
-    records = steps.records(setup, target, each, tokens, logits)
+    allowed = forward.masked(setup, logits, state.masks[slots[run], place], each)
+    tokens = forward.draw(setup, state, slots[run], each, allowed, drafts[run], place)
+    records = forward.records(setup, target, each, tokens, logits)
     tokens = tokens.reshape(rows, width)
 
     wrong = (tokens[:, :k] != drafts) | (jnp.arange(k) >= offered[:, None])
@@ -54,9 +54,9 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
     records = records.at[:, -2:].set(jnp.stack([offered, lengths], axis=1)[run])
     return state._replace(
         layers=(*layers, *kept),
-        control=steps.advance(setup, state.control, batch, latest),
+        control=forward.advance(setup, state.control, batch, latest),
         marks=state.marks.at[slots[:, None], tokens].add(counts),
-        records=steps.overwritten(state.records, records),
+        records=forward.overwritten(state.records, records),
     )
 
 
@@ -64,12 +64,12 @@ def peek(setup: Setup, rows: int, k: int, models: Models, state: State) -> State
     """Leaves the next round's drafts in the first k columns of `records`, for guides to see."""
     assert models.drafter is not None
     (anchors, settings), (layers, kept) = (
-        steps.next_tokens(setup, rows, state),
+        forward.next_tokens(setup, rows, state),
         models.split(state.layers),
     )
-    choose = functools.partial(steps.draw, setup, state, anchors.slots, settings)
+    choose = functools.partial(forward.draw, setup, state, anchors.slots, settings)
     drafts, kept = models.drafter.propose(anchors, k, choose, kept)
-    records = steps.overwritten(state.records, drafts.tokens)
+    records = forward.overwritten(state.records, drafts.tokens)
     return state._replace(layers=(*layers, *kept), records=records)
 
 
@@ -77,4 +77,4 @@ def catch_up(setup: Setup, rows: int, models: Models, state: State) -> State:
     """A prefill for the draft model alone."""
     (layers, kept), drafter = models.split(state.layers), models.drafter
     assert isinstance(drafter, DraftModel)
-    return state._replace(layers=(*layers, *drafter.read(steps.pages(setup, rows, state), kept)))
+    return state._replace(layers=(*layers, *drafter.read(forward.pages(setup, rows, state), kept)))

@@ -7,11 +7,11 @@ from typing import Any
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.moe import Moe
 from jaxinfer.models.drafter_config import kind_of
-from jaxinfer.runtime.packing import FLOATS
-from jaxinfer.runtime.remedies import find_remedies, refusal
-from jaxinfer.runtime.sizing import Sizing, size
-from jaxinfer.runtime.support import why_not_cached_as
-from jaxinfer.runtime.weights import WeightLayout, tree_bytes
+from jaxinfer.planning.remedies import find_remedies, refusal
+from jaxinfer.planning.sizing import Sizing, size
+from jaxinfer.planning.support import why_not_cached_as
+from jaxinfer.weights.layout import WeightLayout, tree_bytes
+from jaxinfer.weights.packing import FLOATS
 
 
 def summary(sizing: Sizing) -> str:

@@ -8,8 +8,8 @@ from jaxinfer.layers.shapes import MlpShape, MoeShape
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig, layers_of
-from jaxinfer.runtime.steps import Setup
-from jaxinfer.runtime.support import recurrences
+from jaxinfer.planning.support import recurrences
+from jaxinfer.steps.forward import Setup
 from pallas_kernels import Backend
 from pallas_kernels.experts.dispatch import most_tiles, tile_rows
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.runtime.mesh import placed
+from jaxinfer.weights.mesh import placed
 
 Groups = tuple[tuple[int, ...], ...]
 

@@ -13,11 +13,11 @@ from jaxinfer.layers.batch import Capacity, Compute
 from jaxinfer.layers.split import Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
-from jaxinfer.runtime.packing import FLOATS, Packing
-from jaxinfer.runtime.scratch import step_bytes
-from jaxinfer.runtime.state import RECORD_SIZE
-from jaxinfer.runtime.steps import Setup
-from jaxinfer.runtime.weights import WeightLayout, outline, tree_bytes
+from jaxinfer.planning.scratch import step_bytes
+from jaxinfer.steps.forward import Setup
+from jaxinfer.steps.state import RECORD_SIZE
+from jaxinfer.weights.layout import WeightLayout, outline, tree_bytes
+from jaxinfer.weights.packing import FLOATS, Packing
 from pallas_kernels import Backend
 from pallas_kernels.matmul.reference import MOST_UNPACKED
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from jaxinfer.checkpoints import Checkpoint, ShippedModel
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
-from jaxinfer.runtime.models import DRAFTER
-from jaxinfer.runtime.weights import Outline, outline
+from jaxinfer.weights.layout import Outline, outline
+from jaxinfer.weights.models import DRAFTER
 
 
 @dataclass(frozen=True, eq=False)

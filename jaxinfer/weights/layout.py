@@ -18,10 +18,10 @@ from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
-from jaxinfer.runtime.mesh import AnyMesh, own_shape, placed
-from jaxinfer.runtime.models import DRAFTER, Models, build_models
-from jaxinfer.runtime.packing import FLOATS, Packing, Source, format_under
-from jaxinfer.runtime.shards import Window, block_of
+from jaxinfer.weights.mesh import AnyMesh, own_shape, placed
+from jaxinfer.weights.models import DRAFTER, Models, build_models
+from jaxinfer.weights.packing import FLOATS, Packing, Source, format_under
+from jaxinfer.weights.shards import Window, block_of
 from pallas_kernels import Backend, stack
 
 # On the kernels, a head in one of these formats gets a second copy for drafting, in the last.

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.runtime.sampling import Settings, gaps_below, gumbel, masses_of, sample
-from jaxinfer.runtime.state import Column
+from jaxinfer.steps.sampling import Settings, gaps_below, gumbel, masses_of, sample
+from jaxinfer.steps.state import Column
 from pallas_kernels import rounded
 
 _FEW = 64  # The largest top_k that is looked for among candidates.

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.layers.split import ONE, Split
-from jaxinfer.runtime.softmax import exact_sum
-from jaxinfer.runtime.state import COUNT, IN_PROMPT, STOPS, Column
+from jaxinfer.steps.softmax import exact_sum
+from jaxinfer.steps.state import COUNT, IN_PROMPT, STOPS, Column
 from pallas_kernels import rounded
 
 _UNBOUNDED = 2**31 - 1

@@ -19,20 +19,21 @@ from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Capacity
 from jaxinfer.layers.split import AXES
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.runtime import guides, residuals, rounds, steps, transfers
-from jaxinfer.runtime.mesh import own_zeros, per_rank, placed
-from jaxinfer.runtime.models import Models
-from jaxinfer.runtime.packing import FLOATS, Packing
-from jaxinfer.runtime.state import PATCH_SIZE, RECORD_SIZE, State
-from jaxinfer.runtime.weights import WeightLayout
+from jaxinfer.steps import forward, guides, residuals, rounds, transfers
+from jaxinfer.steps.state import PATCH_SIZE, RECORD_SIZE, State
+from jaxinfer.weights.layout import WeightLayout
+from jaxinfer.weights.mesh import own_zeros, per_rank, placed
+from jaxinfer.weights.models import Models
+from jaxinfer.weights.packing import FLOATS, Packing
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
     Path(pallas_kernels.__file__).parent,
     _PACKAGE / "layers",
     _PACKAGE / "models",
-    _PACKAGE / "runtime",
     _PACKAGE / "speculation",
+    _PACKAGE / "steps",
+    _PACKAGE / "weights",
     _PACKAGE / "engine" / "runner.py",
 )
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -59,7 +60,7 @@ RESERVE = "reserve weights"
 Unit = Literal["page", "slot"]
 
 
-def state_type(weights: WeightLayout, setup: steps.Setup, pages: int) -> State:
+def state_type(weights: WeightLayout, setup: forward.Setup, pages: int) -> State:
     """`pages` does not count the padding slot's page."""
     control, mesh = setup.control, weights.mesh
     capacity = Capacity(pages=pages + 1, slots=control.slots + 1 + control.snapshots)
@@ -85,7 +86,7 @@ def state_type(weights: WeightLayout, setup: steps.Setup, pages: int) -> State:
 @dataclass(frozen=True)
 class Programs:
     weights: WeightLayout
-    setup: steps.Setup
+    setup: forward.Setup
     state: State
     decode_buckets: tuple[int, ...]
     prefill_buckets: tuple[int, ...]
@@ -109,7 +110,7 @@ class Programs:
             self._decode(1, k, n) for rows, k in self.shapes if rows == 1 for n in self._launches
         ]
         decodes = [self._decode(rows, k, 1) for rows, k in self.shapes if rows > 1]
-        fills = [self._step(self.prefill_name(n), steps.prefill, n) for n in self.prefill_buckets]
+        fills = [self._step(self.prefill_name(n), forward.prefill, n) for n in self.prefill_buckets]
         fills += [
             self._step(self.catch_up_name(n), rounds.catch_up, n) for n in self.catch_up_buckets
         ]
@@ -187,20 +188,20 @@ class Programs:
         return self.setup.control.pages_per_slot * PAGE_SIZE
 
     def _decode(self, rows: int, k: int, count: int) -> Program:
-        def step(setup: steps.Setup, rows: int, models: Models, state: State) -> State:
-            once = functools.partial(steps.decode, setup, rows)
+        def step(setup: forward.Setup, rows: int, models: Models, state: State) -> State:
+            once = functools.partial(forward.decode, setup, rows)
             if k:
                 once = functools.partial(rounds.speculate, setup, rows, k)
             return (
                 once(models, state)
                 if count == 1
-                else steps.burst(once, count, k + 1, models, state)
+                else forward.burst(once, count, k + 1, models, state)
             )
 
         return self._step(self.decode_name(rows, k, count), step, rows)
 
     def _peek(self, rows: int, k: int) -> Program:
-        def step(setup: steps.Setup, rows: int, models: Models, state: State) -> State:
+        def step(setup: forward.Setup, rows: int, models: Models, state: State) -> State:
             return rounds.peek(setup, rows, k, models, state)
 
         return self._step(self.peek_name(rows), step, rows)
@@ -213,7 +214,7 @@ class Programs:
 
     def _score(self) -> Program:
         def run(leaves: tuple[jax.Array, ...], *args: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return steps.score(self.setup, self.weights.models(leaves).target, *args)
+            return forward.score(self.setup, self.weights.models(leaves).target, *args)
 
         args = (self.weights.leaves, self.state.hidden, self._ints(), self._ints(PAGE_SIZE))
         results = (self._ints(PAGE_SIZE, RECORD_SIZE), self._logits)
@@ -241,10 +242,10 @@ class Programs:
         changes = self._ints(2, PATCH_SIZE)
         return [
             self._program("zeros", lambda: own_zeros(state), (), state),
-            self._program("patch", steps.patch, (state.control, changes), state.control, (0,)),
+            self._program("patch", forward.patch, (state.control, changes), state.control, (0,)),
             # The next step takes `records` donated, so the host reads a copy.
             self._program("copy records", jnp.copy, (state.records,), state.records),
-            self._program("adjust", steps.set_adjustments, adjustments, adjustments[:2], (0, 1)),
+            self._program("adjust", forward.set_adjustments, adjustments, adjustments[:2], (0, 1)),
             self._program("mask", guides.set_masks, (state.masks, index, masks), state.masks, (0,)),
         ]
 

@@ -18,12 +18,12 @@ from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.errors import RequestError
 from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.cuts import ABSENT
-from jaxinfer.runtime.mesh import per_rank, placed
-from jaxinfer.runtime.models import Layers, Models
-from jaxinfer.runtime.packing import FLOATS, Source
-from jaxinfer.runtime.programs import Programs, state_type
-from jaxinfer.runtime.shards import Window
-from jaxinfer.runtime.weights import Run, names_in
+from jaxinfer.steps.programs import Programs, state_type
+from jaxinfer.weights.layout import Run, names_in
+from jaxinfer.weights.mesh import per_rank, placed
+from jaxinfer.weights.models import Layers, Models
+from jaxinfer.weights.packing import FLOATS, Source
+from jaxinfer.weights.shards import Window
 from pallas_kernels.quantize import QUANT_FORMATS
 
 Weights = Mapping[str, Any]

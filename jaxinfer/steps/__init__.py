@@ -1,0 +1,1 @@
+"""The pure functions that run on the device, their state, and the list of programs."""
