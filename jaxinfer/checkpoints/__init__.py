@@ -2,7 +2,7 @@
 
 from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.files import Unavailable, Unusable
-from jaxinfer.checkpoints.gguf_checkpoint import GgufCheckpoint
+from jaxinfer.checkpoints.gguf.checkpoint import GgufCheckpoint
 from jaxinfer.checkpoints.opening import open_checkpoint
 from jaxinfer.checkpoints.shipped import (
     ShippedModel,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.checkpoints.families import FAMILIES, Family, mistral4_native
-from jaxinfer.checkpoints.layouts import NATIVE
+from jaxinfer.checkpoints.safetensors.layouts import NATIVE
 from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxinfer.checkpoints.quant_layouts import check_scalar
+from jaxinfer.checkpoints.safetensors.quant_layouts import check_scalar
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.errors import CheckpointError
 

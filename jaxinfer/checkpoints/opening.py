@@ -5,12 +5,16 @@ import re
 from pathlib import Path
 
 from jaxinfer.checkpoints.checkpoint import Checkpoint
-from jaxinfer.checkpoints.converted import is_converted, open_converted
-from jaxinfer.checkpoints.gguf_checkpoint import GgufCheckpoint, open_gguf
-from jaxinfer.checkpoints.gguf_config import warn_of_sampling
-from jaxinfer.checkpoints.gguf_names import choose, is_gguf, models_among, part_names
-from jaxinfer.checkpoints.layouts import TRANSFORMERS, layout_with_config, layout_with_weights
-from jaxinfer.checkpoints.safetensors_checkpoint import open_safetensors
+from jaxinfer.checkpoints.converted.checkpoint import is_converted, open_converted
+from jaxinfer.checkpoints.gguf.checkpoint import GgufCheckpoint, open_gguf
+from jaxinfer.checkpoints.gguf.config import warn_of_sampling
+from jaxinfer.checkpoints.gguf.names import choose, is_gguf, models_among, part_names
+from jaxinfer.checkpoints.safetensors.checkpoint import open_safetensors
+from jaxinfer.checkpoints.safetensors.layouts import (
+    TRANSFORMERS,
+    layout_with_config,
+    layout_with_weights,
+)
 from jaxinfer.errors import CheckpointError, OptionError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -37,7 +41,7 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
         return _open_local(model, path.absolute(), tag, weights)
     if _HUB_ID.fullmatch(place) and (tag or not place.lower().endswith(_FILE_SUFFIXES)):
         # Slow to import, and a folder does not need it.
-        from jaxinfer.checkpoints.hub_opening import open_hub
+        from jaxinfer.checkpoints.hub.opening import open_hub
 
         return open_hub(model, place, tag, revision, weights)
     if is_gguf(place):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxinfer.checkpoints.scaled_tensors import Fp8Tensor, Nvfp4Tensor
+from jaxinfer.checkpoints.safetensors.scaled_tensors import Fp8Tensor, Nvfp4Tensor
 from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
 
 Change = Callable[[np.ndarray], np.ndarray]

@@ -12,10 +12,10 @@ from functools import partial
 import gguf
 import numpy as np
 
-from jaxinfer.checkpoints.converted_tensors import ConvertedTensor, array_types, column_step
+from jaxinfer.checkpoints.converted.tensors import ConvertedTensor, array_types, column_step
 from jaxinfer.checkpoints.files import open_file
-from jaxinfer.checkpoints.gguf_tensors import GgufTensor
-from jaxinfer.checkpoints.scaled_tensors import FP8_CELL, Fp8Tensor, Nvfp4Tensor
+from jaxinfer.checkpoints.gguf.tensors import GgufTensor
+from jaxinfer.checkpoints.safetensors.scaled_tensors import FP8_CELL, Fp8Tensor, Nvfp4Tensor
 from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes, row_pieces, truncated
 from jaxinfer.checkpoints.views import DecodedRows, Joined, row_slice
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxinfer.checkpoints import Checkpoint, GgufCheckpoint, open_checkpoint
-from jaxinfer.checkpoints.converted import MTP, open_converted, write_description
-from jaxinfer.checkpoints.converted_config import model_object
+from jaxinfer.checkpoints.converted.checkpoint import MTP, open_converted, write_description
+from jaxinfer.checkpoints.converted.config import model_object
 from jaxinfer.checkpoints.files import open_file
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.conversion.staging import staged

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxinfer.checkpoints import Checkpoint, open_checkpoint
-from jaxinfer.checkpoints.in_memory import open_mapping
+from jaxinfer.checkpoints.safetensors.in_memory import open_mapping
 from jaxinfer.checks import show
 from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.errors import CheckpointError, EngineError, OptionError

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.checkpoints import Checkpoint
-from jaxinfer.checkpoints.converted import MANIFEST, ConvertedCheckpoint
-from jaxinfer.checkpoints.quant_config import MODELOPT_FILE
-from jaxinfer.checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from jaxinfer.checkpoints.converted.checkpoint import MANIFEST, ConvertedCheckpoint
+from jaxinfer.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
+from jaxinfer.checkpoints.safetensors.quant_config import MODELOPT_FILE
 from jaxinfer.checks import show
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service import ModelPlan

@@ -10,14 +10,14 @@ from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.drafters.config import is_drafter, parse_drafter
 from jaxinfer.checkpoints.drafters.tensors import as_published, present
 from jaxinfer.checkpoints.files import Absent, read_json, read_optional_json
-from jaxinfer.checkpoints.layouts import TRANSFORMERS
 from jaxinfer.checkpoints.opening import open_checkpoint
-from jaxinfer.checkpoints.quant_config import read_quant_config
-from jaxinfer.checkpoints.weight_files import WeightFiles
+from jaxinfer.checkpoints.safetensors.layouts import TRANSFORMERS
+from jaxinfer.checkpoints.safetensors.quant_config import read_quant_config
+from jaxinfer.checkpoints.safetensors.weight_files import WeightFiles
 from jaxinfer.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from jaxinfer.checkpoints.hub import Repository
+    from jaxinfer.checkpoints.hub.repository import Repository
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[^@]+)?(?:@(.+))?", re.ASCII)  # Tag, then revision.
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
@@ -47,7 +47,9 @@ def open_drafter(name: str, *, weights: bool = True) -> Checkpoint:
     repo, tag, revision = match.groups()
     if not (tag or os.path.lexists(repo) or repo.lower().endswith(_FILE_SUFFIXES)):
         # Slow to import, and a folder does not need them.
-        from jaxinfer.checkpoints import gguf_names, hub, hub_opening
+        from jaxinfer.checkpoints.gguf import names as gguf_names
+        from jaxinfer.checkpoints.hub import opening as hub_opening
+        from jaxinfer.checkpoints.hub import repository as hub
 
         repository = hub.Repository(repo, revision, gguf_names.likely_names(repo, None))
         repository.fetch_small_files()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxinfer.checkpoints.kv_scales import without_kv_scales
-from jaxinfer.checkpoints.quant_config import QuantConfig
-from jaxinfer.checkpoints.quant_layouts import join_matrices
+from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig
+from jaxinfer.checkpoints.safetensors.quant_layouts import join_matrices
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.checkpoints.views import Derived, derived
 from jaxinfer.models.block_config import PATH_FEATURES, BlockConfig

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from jaxinfer.checkpoints import settings
 from jaxinfer.checkpoints.files import Opener
-from jaxinfer.checkpoints.gguf_header import Header
+from jaxinfer.checkpoints.gguf.header import Header
 from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.layers.shapes import MoeShape
 from jaxinfer.models.config import ModelConfig

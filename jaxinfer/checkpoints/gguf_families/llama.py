@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxinfer.checkpoints.files import Opener
+from jaxinfer.checkpoints.gguf.header import Header
+from jaxinfer.checkpoints.gguf.tensors import FLOAT_TYPES
 from jaxinfer.checkpoints.gguf_families.keys import (
     PLAIN_ROPE,
     Keys,
@@ -13,8 +15,6 @@ from jaxinfer.checkpoints.gguf_families.keys import (
     plain_config,
     rotary_dims,
 )
-from jaxinfer.checkpoints.gguf_header import Header
-from jaxinfer.checkpoints.gguf_tensors import FLOAT_TYPES
 from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.checkpoints.tensors import read_bytes
 from jaxinfer.models.config import BlockShape, Llama3Scaling, ModelConfig

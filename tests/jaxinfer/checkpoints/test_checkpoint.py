@@ -172,7 +172,7 @@ def test_other_weight_files_are_refused_unless_weights_are_not_wanted(single, na
 )
 def test_a_wrong_path_is_not_sent_to_the_hub(single, monkeypatch, model, reason):
     monkeypatch.chdir(single.parent)
-    monkeypatch.setattr("jaxinfer.checkpoints.hub.Repository.__init__", None)
+    monkeypatch.setattr("jaxinfer.checkpoints.hub.repository.Repository.__init__", None)
     Path("q4.gguf").touch()
     with refused(reason):
         open_checkpoint(model)

@@ -19,7 +19,8 @@ import torch
 import transformers
 
 from jaxinfer import LLM
-from jaxinfer.checkpoints import converted_config, open_checkpoint
+from jaxinfer.checkpoints import open_checkpoint
+from jaxinfer.checkpoints.converted import config as converted_config
 from jaxinfer.errors import CheckpointError
 from pallas_kernels import encoded_types
 from pallas_kernels.formats.encodings import ENCODINGS

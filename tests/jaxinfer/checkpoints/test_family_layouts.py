@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jaxinfer.checkpoints import converted_config, open_checkpoint
+from jaxinfer.checkpoints import open_checkpoint
+from jaxinfer.checkpoints.converted import config as converted_config
 from jaxinfer.conversion import convert
 from jaxinfer.errors import CheckpointError
 from jaxinfer.weights.layout import outline

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.checkpoints import open_checkpoint
-from jaxinfer.checkpoints.gguf_names import choose
+from jaxinfer.checkpoints.gguf.names import choose
 from jaxinfer.errors import CheckpointError, OptionError
 from jaxinfer.models.config import Llama3Scaling
 from tests.support.gguf_files import HEADS, HIDDEN, KV_HEADS, MIXED, write_gguf

@@ -14,8 +14,9 @@ import gguf
 import numpy as np
 import pytest
 
-from jaxinfer.checkpoints import converted_tensors, open_checkpoint
-from jaxinfer.checkpoints.gguf_tensors import GgufTensor
+from jaxinfer.checkpoints import open_checkpoint
+from jaxinfer.checkpoints.converted import tensors as converted_tensors
+from jaxinfer.checkpoints.gguf.tensors import GgufTensor
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.checkpoints.views import derived, joined, row_slice
 from jaxinfer.errors import CheckpointError

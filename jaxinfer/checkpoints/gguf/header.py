@@ -16,8 +16,8 @@ import gguf
 import numpy as np
 
 from jaxinfer.checkpoints.files import Opener, size_of
-from jaxinfer.checkpoints.gguf_names import part_names
-from jaxinfer.checkpoints.gguf_tensors import FLOAT_TYPES, GgufTensor
+from jaxinfer.checkpoints.gguf.names import part_names
+from jaxinfer.checkpoints.gguf.tensors import FLOAT_TYPES, GgufTensor
 from jaxinfer.errors import CheckpointError
 
 # Each is ten times or more what any published model needs.

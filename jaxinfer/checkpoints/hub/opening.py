@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jaxinfer.checkpoints.checkpoint import Checkpoint
-from jaxinfer.checkpoints.gguf_checkpoint import open_gguf
-from jaxinfer.checkpoints.gguf_names import choose, likely_names, models_among, part_names
-from jaxinfer.checkpoints.hub import Repository
-from jaxinfer.checkpoints.layouts import layout_with_config, layout_with_weights
-from jaxinfer.checkpoints.safetensors_checkpoint import open_safetensors
+from jaxinfer.checkpoints.gguf.checkpoint import open_gguf
+from jaxinfer.checkpoints.gguf.names import choose, likely_names, models_among, part_names
+from jaxinfer.checkpoints.hub.repository import Repository
+from jaxinfer.checkpoints.safetensors.checkpoint import open_safetensors
+from jaxinfer.checkpoints.safetensors.layouts import layout_with_config, layout_with_weights
 from jaxinfer.errors import CheckpointError
 
 

@@ -26,7 +26,7 @@ from jaxinfer.checkpoints.files import (
     size_of,
     stays_inside,
 )
-from jaxinfer.checkpoints.layouts import Layout
+from jaxinfer.checkpoints.safetensors.layouts import Layout
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.errors import CheckpointError
 

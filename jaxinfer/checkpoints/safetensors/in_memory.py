@@ -9,14 +9,14 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
 import numpy as np
 
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from jaxinfer.checkpoints.experts import Lacking, Tensors
 from jaxinfer.checkpoints.families import FAMILIES
 from jaxinfer.checkpoints.families.family import Spelling
-from jaxinfer.checkpoints.layouts import TRANSFORMERS
-from jaxinfer.checkpoints.presenting import present
-from jaxinfer.checkpoints.quant_config import QuantConfig
-from jaxinfer.checkpoints.renaming import Names
-from jaxinfer.checkpoints.safetensors_checkpoint import SafetensorsCheckpoint
+from jaxinfer.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
+from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors
+from jaxinfer.checkpoints.safetensors.layouts import TRANSFORMERS
+from jaxinfer.checkpoints.safetensors.presenting import present
+from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig
+from jaxinfer.checkpoints.safetensors.renaming import Names
 from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
 from jaxinfer.checks import one_line, show
 from jaxinfer.errors import CheckpointError

@@ -12,9 +12,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from jaxinfer.checkpoints.gguf_tensors import GgufTensor
-from jaxinfer.checkpoints.quant_config import DEFAULT_BLOCK, GGML_ALGORITHMS, QuantConfig
-from jaxinfer.checkpoints.scaled_tensors import NVFP4_BLOCK, Fp8Tensor, Nvfp4Tensor
+from jaxinfer.checkpoints.gguf.tensors import GgufTensor
+from jaxinfer.checkpoints.safetensors.quant_config import (
+    DEFAULT_BLOCK,
+    GGML_ALGORITHMS,
+    QuantConfig,
+)
+from jaxinfer.checkpoints.safetensors.scaled_tensors import NVFP4_BLOCK, Fp8Tensor, Nvfp4Tensor
 from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
 
 _FP8, _E8M0 = "float8_e4m3fn", "float8_e8m0fnu"

@@ -8,14 +8,15 @@ from typing import Any, ClassVar
 
 import gguf
 
-from jaxinfer.checkpoints import gguf_config, mtp
+from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.files import Opener, open_file
+from jaxinfer.checkpoints.gguf import config as gguf_config
+from jaxinfer.checkpoints.gguf.header import read_parts
+from jaxinfer.checkpoints.gguf.sources import Sources, head_sources, sources
+from jaxinfer.checkpoints.gguf.tensors import GgufTensor
 from jaxinfer.checkpoints.gguf_families import ARCHITECTURES, architecture_name
 from jaxinfer.checkpoints.gguf_families.keys import Keys
-from jaxinfer.checkpoints.gguf_header import read_parts
-from jaxinfer.checkpoints.gguf_sources import Sources, head_sources, sources
-from jaxinfer.checkpoints.gguf_tensors import GgufTensor
 from jaxinfer.checkpoints.kv_scales import settle_kv_scales
 from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.checkpoints.tensors import StoredTensor

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import Checkpoint
-from jaxinfer.checkpoints.converted_config import model_object, parse_model
-from jaxinfer.checkpoints.converted_tensors import ConvertedTensor, parse_tensor
+from jaxinfer.checkpoints.converted.config import model_object, parse_model
+from jaxinfer.checkpoints.converted.tensors import ConvertedTensor, parse_tensor
 from jaxinfer.checkpoints.files import open_file, read_json, read_optional_json
 from jaxinfer.checkpoints.settings import Refused, count
 from jaxinfer.errors import CheckpointError

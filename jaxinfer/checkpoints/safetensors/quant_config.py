@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.checkpoints.files import read_optional_json
-from jaxinfer.checkpoints.layouts import NATIVE
+from jaxinfer.checkpoints.safetensors.layouts import NATIVE
 from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.errors import CheckpointError
 

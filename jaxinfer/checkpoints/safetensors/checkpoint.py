@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from jaxinfer.checkpoints.experts import Lacking, Tensors
 from jaxinfer.checkpoints.families.family import Head, Spelling, Values
 from jaxinfer.checkpoints.files import Absent, read_json, read_optional_json
 from jaxinfer.checkpoints.hf_config import family_of, parse_config, promises_vision, text_settings
 from jaxinfer.checkpoints.kv_scales import has_kv_scales, settle_kv_scales, without_kv_scales
-from jaxinfer.checkpoints.layouts import Layout
-from jaxinfer.checkpoints.presenting import as_packed, present
-from jaxinfer.checkpoints.quant_config import QuantConfig, read_quant_config
-from jaxinfer.checkpoints.renaming import Names
+from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors
+from jaxinfer.checkpoints.safetensors.layouts import Layout
+from jaxinfer.checkpoints.safetensors.presenting import as_packed, present
+from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig, read_quant_config
+from jaxinfer.checkpoints.safetensors.renaming import Names
+from jaxinfer.checkpoints.safetensors.tensor_files import Wanted, check_types
+from jaxinfer.checkpoints.safetensors.weight_files import WeightFiles
 from jaxinfer.checkpoints.settings import flag
-from jaxinfer.checkpoints.tensor_files import Wanted, check_types
-from jaxinfer.checkpoints.weight_files import WeightFiles
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import MtpConfig
 
 if TYPE_CHECKING:
-    from jaxinfer.checkpoints.hub import Repository
+    from jaxinfer.checkpoints.hub.repository import Repository
 
 logger = logging.getLogger("jaxinfer")
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxinfer.checkpoints import views
+from jaxinfer.checkpoints.gguf.tensors import GgufTensor
 from jaxinfer.checkpoints.gguf_families import Architecture
-from jaxinfer.checkpoints.gguf_tensors import GgufTensor
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.layers.shapes import DeltaShape, MambaShape, MlpShape, MoeShape
 from jaxinfer.models.config import BlockShape, ModelConfig

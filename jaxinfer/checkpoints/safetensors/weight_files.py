@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxinfer.checkpoints.files import Opener, open_file
-from jaxinfer.checkpoints.layouts import Layout
-from jaxinfer.checkpoints.tensor_files import Wanted, find_in_single, find_listed, read_index
+from jaxinfer.checkpoints.safetensors.layouts import Layout
+from jaxinfer.checkpoints.safetensors.tensor_files import (
+    Wanted,
+    find_in_single,
+    find_listed,
+    read_index,
+)
 from jaxinfer.checkpoints.tensors import StoredTensor
 
 if TYPE_CHECKING:
-    from jaxinfer.checkpoints.hub import Repository
+    from jaxinfer.checkpoints.hub.repository import Repository
 
 
 @dataclass(frozen=True)

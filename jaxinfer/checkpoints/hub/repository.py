@@ -19,9 +19,9 @@ from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_h
 from huggingface_hub.file_download import hf_hub_download, repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from jaxinfer.checkpoints import hub_ranges
 from jaxinfer.checkpoints.files import open_file, write_atomically
-from jaxinfer.checkpoints.hub_errors import (
+from jaxinfer.checkpoints.hub import ranges as hub_ranges
+from jaxinfer.checkpoints.hub.errors import (
     is_transient,
     lacks_file,
     one_line_errors,
@@ -29,8 +29,8 @@ from jaxinfer.checkpoints.hub_errors import (
     status_of,
     withholds_repository,
 )
-from jaxinfer.checkpoints.layouts import LAYOUTS
-from jaxinfer.checkpoints.quant_config import MODELOPT_FILE
+from jaxinfer.checkpoints.safetensors.layouts import LAYOUTS
+from jaxinfer.checkpoints.safetensors.quant_config import MODELOPT_FILE
 
 _LAYOUT_FILES = [name for layout in LAYOUTS for name in (layout.config, layout.index)]
 _OPTIONAL_FILES = [

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxinfer.checkpoints.experts import Lacking, Tensors, take_experts, unfuse
 from jaxinfer.checkpoints.families.family import Spelling
-from jaxinfer.checkpoints.quant_config import QuantConfig
-from jaxinfer.checkpoints.quant_layouts import join_matrices
-from jaxinfer.checkpoints.renaming import Names
+from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors, take_experts, unfuse
+from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig
+from jaxinfer.checkpoints.safetensors.quant_layouts import join_matrices
+from jaxinfer.checkpoints.safetensors.renaming import Names
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.checkpoints.views import derived, joined, row_slice, tap_major
 from jaxinfer.layers.shapes import MoeShape

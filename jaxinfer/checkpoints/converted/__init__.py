@@ -1,0 +1,1 @@
+"""Reads the folders that `jaxinfer convert` writes."""

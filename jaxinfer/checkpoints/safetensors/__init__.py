@@ -1,0 +1,1 @@
+"""Reads folders of safetensors, plain or quantised."""
