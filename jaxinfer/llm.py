@@ -14,7 +14,7 @@ from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service, Tools
 from jaxinfer.service.requests import Prompt
 from jaxinfer.service.updates import WeightSource
-from jaxinfer.text.messages import Messages
+from jaxinfer.text.chat.messages import Messages
 
 if TYPE_CHECKING:
     from jaxinfer.steps.functional import Functional

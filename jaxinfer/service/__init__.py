@@ -4,6 +4,6 @@ from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.service.planning import ModelPlan, estimate_model, plan_model
 from jaxinfer.service.requests import Request
 from jaxinfer.service.service import Service
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.tools import Tools
 
 __all__ = ["Caller", "ModelPlan", "Request", "Service", "Tools", "estimate_model", "plan_model"]

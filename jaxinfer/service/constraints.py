@@ -10,12 +10,12 @@ from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
 from jaxinfer.service.guides import ReplyGuide, Rules, Thinking
 from jaxinfer.service.workers import before_waiting
-from jaxinfer.text.grammars import Grammar, grammar_for
-from jaxinfer.text.matchers import Matchers
-from jaxinfer.text.parser import ReplyFormat
-from jaxinfer.text.scanner import SPACE
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.parser import ReplyFormat
+from jaxinfer.text.chat.scanner import SPACE
+from jaxinfer.text.chat.tools import Tools
+from jaxinfer.text.constraints.grammars import Grammar, grammar_for
+from jaxinfer.text.constraints.matchers import Matchers
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 
 class Constrained(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
-from jaxinfer.text.chat_format import CALL_MARKERS, MISTRAL_THINK, ChatFormat, ChatOptions, Tags
-from jaxinfer.text.messages import Message, Messages, check_messages
-from jaxinfer.text.parser import ReplyFormat
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.format import CALL_MARKERS, MISTRAL_THINK, ChatFormat, ChatOptions, Tags
+from jaxinfer.text.chat.messages import Message, Messages, check_messages
+from jaxinfer.text.chat.parser import ReplyFormat
+from jaxinfer.text.chat.tools import Tools
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 _TAIL = 16  # Tokens: enough for a think tag, however it is spelled, and the spaces after it.
 

@@ -9,7 +9,7 @@ from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig, NgramConfig, kind_of
 from jaxinfer.options import Options
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 
 class Found(NamedTuple):

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from jaxinfer.engine.guide import Free, Masks
 from jaxinfer.errors import RequestError
-from jaxinfer.text.matchers import explain
+from jaxinfer.text.constraints.matchers import explain
 
 
 @dataclass(frozen=True)

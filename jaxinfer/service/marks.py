@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_format import PLAIN, ChatOptions
-from jaxinfer.text.messages import Messages
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.chat.format import PLAIN, ChatOptions
+from jaxinfer.text.chat.messages import Messages
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 # A private-use character, which no real message starts with.
 _USER, _ASSISTANT = ({"role": role, "content": "\ue000"} for role in ("user", "assistant"))

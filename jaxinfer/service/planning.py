@@ -33,8 +33,8 @@ from jaxinfer.service.drafters import Found, check_vocabulary, find_drafter
 from jaxinfer.service.replicas import Replicas, load_replicas
 from jaxinfer.service.requests import check_settings
 from jaxinfer.service.spanning import check_span
-from jaxinfer.text.gguf_tokenizer import tokenizer_from_gguf
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.tokenizers.gguf import tokenizer_from_gguf
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from compile_cache import CompileCache

@@ -10,10 +10,10 @@ from jaxinfer.engine.runner import Token
 from jaxinfer.errors import EngineError
 from jaxinfer.outputs import Completion, Delta, FinishReason, Logprob, ToolCall, Usage
 from jaxinfer.service.requests import Request
-from jaxinfer.text.detokenizer import Detokenizer
-from jaxinfer.text.parser import Part, ReplyParser
+from jaxinfer.text.chat.parser import Part, ReplyParser
 from jaxinfer.text.stops import StopFilter
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.detokenizer import Detokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI's API uses this in its place.
 

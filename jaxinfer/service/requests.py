@@ -23,11 +23,11 @@ from jaxinfer.service.callers import prefix_salt
 from jaxinfer.service.constraints import Constrained, Constraints
 from jaxinfer.service.conversations import Conversation, read_conversation
 from jaxinfer.service.marks import Marks, chat_marks
-from jaxinfer.text.chat_format import CALL_MARKERS
-from jaxinfer.text.messages import Messages
-from jaxinfer.text.parser import ReplyFormat
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.format import CALL_MARKERS
+from jaxinfer.text.chat.messages import Messages
+from jaxinfer.text.chat.parser import ReplyFormat
+from jaxinfer.text.chat.tools import Tools
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 MAX_REQUEST_ID_LENGTH = 256  # It is repeated in every delta.
 _READING = SamplingParams(max_tokens=0)

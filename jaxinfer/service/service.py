@@ -49,9 +49,9 @@ from jaxinfer.service.traffic import News, Running, Traffic
 from jaxinfer.service.updates import Updater, WeightSource
 from jaxinfer.service.waiting import Waiter
 from jaxinfer.service.workers import Workers
-from jaxinfer.text.template import Messages
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.template import Messages
+from jaxinfer.text.chat.tools import Tools
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jaxinfer.steps.functional import Functional

@@ -20,7 +20,7 @@ import grpc
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.outputs import Delta
 from jaxinfer.params import SamplingParams
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.tools import Tools
 from serve.grpc import client_requests, convert
 from serve.grpc import inference_pb2 as pb
 from serve.grpc.channels import StrPath, key_metadata, open_channel

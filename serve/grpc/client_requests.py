@@ -7,7 +7,7 @@ from typing import Any
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.tools import Tools
 from serve.grpc import conversations, convert
 from serve.grpc import inference_pb2 as pb
 

@@ -7,8 +7,8 @@ from typing import Any
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.errors import RequestError
-from jaxinfer.text.messages import check_messages
-from jaxinfer.text.tools import MAX_TOOLS, MAX_TOOLS_LENGTH, Tools
+from jaxinfer.text.chat.messages import check_messages
+from jaxinfer.text.chat.tools import MAX_TOOLS, MAX_TOOLS_LENGTH, Tools
 from serve.grpc import inference_pb2 as pb
 from serve.grpc.convert import encode
 

@@ -14,7 +14,7 @@ import pytest
 
 from jaxinfer import LLM, EngineError, OptionError, RequestError, SamplingParams
 from jaxinfer.service import Service
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import TEMPLATE, build_sentencepiece
 

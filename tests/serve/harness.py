@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service
-from jaxinfer.text.tokenizer import load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from serve.grpc.server import serving
 from tests.support.checkpoints import EOS_ID, write_tokenizer
 from tests.support.fake_runner import FakeRunner

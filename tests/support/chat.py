@@ -10,7 +10,7 @@ import tokenizers
 
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_runner import FakeRunner
 

@@ -10,7 +10,7 @@ import pytest
 
 from jaxinfer import InternalError, RequestError, SamplingParams
 from jaxinfer.service import Caller
-from jaxinfer.text import matchers
+from jaxinfer.text.constraints import matchers
 from tests.support.chat import serve
 
 PATIENCE = 20

@@ -12,9 +12,9 @@ from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.engine.guide import Free
 from jaxinfer.engine.runner import DraftLimits
 from jaxinfer.service import Tools
-from jaxinfer.text import parameters
-from jaxinfer.text.chat_format import ChatOptions
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.chat import parameters
+from jaxinfer.text.chat.format import ChatOptions
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support import chat
 from tests.support.chat import HELLO, TOOLS, answer, calls, chat_tokenizer, history, serve, tool
 from tests.support.sentencepiece import write_sentencepiece

@@ -7,8 +7,8 @@ from transformers import PreTrainedTokenizerFast
 
 from jaxinfer import RequestError, SamplingParams
 from jaxinfer.service import Tools
-from jaxinfer.text.chat_format import ChatOptions
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.chat.format import ChatOptions
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support import chat
 from tests.support.chat import HELLO, TOOLS, answer, calls, chat_tokenizer, history, serve, tool
 from tests.support.checkpoints import CHAT_TEMPLATE

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from jaxinfer.service.marks import Marks, chat_marks
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE, write_tokenizer
 
 # Like Qwen's: it opens a think tag, and shows reasoning only after the user's last message.

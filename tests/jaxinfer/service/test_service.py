@@ -12,7 +12,7 @@ from jaxinfer import EngineError, SamplingParams
 from jaxinfer.options import Options
 from jaxinfer.service import Service
 from jaxinfer.service.handoff import Handoff
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import build_sentencepiece
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from jaxinfer.text.chat_format import ChatOptions
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.chat.format import ChatOptions
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support import chat
 from tests.support.chat import HELLO, history, tool
 from tests.support.checkpoints import CHAT_TEMPLATE

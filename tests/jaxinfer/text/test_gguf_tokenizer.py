@@ -10,8 +10,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from jaxinfer.errors import CheckpointError, RequestError
-from jaxinfer.text.gguf_tokenizer import tokenizer_from_gguf
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.gguf import tokenizer_from_gguf
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 START, END, THINK = "<|im_start|>", "<|im_end|>", "<think>"
 WHOLE = "Ġunmerged"  # In the small vocabulary, though no merge leads to it.

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text import long_text, sandbox
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.chat import sandbox
+from jaxinfer.text.tokenizers import long_text
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support import chat
 from tests.support.chat import HELLO
 from tests.support.checkpoints import CHAT_TEMPLATE, write_tokenizer
@@ -54,7 +55,7 @@ UNDER_A_CAP = """
 import resource, sys
 from pathlib import Path
 from jaxinfer.errors import RequestError
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 
 tokenizer = load_tokenizer(Path(sys.argv[1]))
 resource.setrlimit(resource.RLIMIT_DATA, (600 << 20, 600 << 20))

@@ -3,8 +3,8 @@
 import pytest
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_format import ChatOptions
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.chat.format import ChatOptions
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support import chat
 from tests.support.chat import HELLO, TOOLS, chat_tokenizer, history
 

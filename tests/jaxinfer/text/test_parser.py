@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.text.chat_format import CALL_MARKERS, THINK
-from jaxinfer.text.parser import ReplyFormat, ReplyParser
+from jaxinfer.text.chat.format import CALL_MARKERS, THINK
+from jaxinfer.text.chat.parser import ReplyFormat, ReplyParser
 
 SCHEMA = {
     "properties": {

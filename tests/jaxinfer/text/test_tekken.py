@@ -14,8 +14,8 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from jaxinfer import SamplingParams
 from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.service import Tools
-from jaxinfer.text.chat_format import ChatOptions
-from jaxinfer.text.tokenizer import TekkenTokenizer, load_tokenizer
+from jaxinfer.text.chat.format import ChatOptions
+from jaxinfer.text.tokenizers.tokenizer import TekkenTokenizer, load_tokenizer
 from tests.support.chat import TOOLS, answer, calls, history, serve, tool
 from tests.support.checkpoints import write_tokenizer
 

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support.sentencepiece import build_sentencepiece, write_sentencepiece
 
 HELLO = [{"role": "user", "content": "Hello"}]

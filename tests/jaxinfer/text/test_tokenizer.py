@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from jaxinfer.errors import CheckpointError
-from jaxinfer.text.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support.sentencepiece import BOS, EOS, build_sentencepiece, write_sentencepiece
 
 PIECES = [

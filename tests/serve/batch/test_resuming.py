@@ -13,7 +13,7 @@ import pytest
 
 from jaxinfer.conversion import convert
 from jaxinfer.planning.plan import Plan
-from jaxinfer.text import matchers
+from jaxinfer.text.constraints import matchers
 from serve.batch import fingerprints
 from tests.support.batch_jobs import mixed_lines, read_records, results
 from tests.support.gguf_files import write_gguf

@@ -8,7 +8,7 @@ import tokenizers
 
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service, Tools
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from serve.grpc.client import Client
 from tests.serve.harness import Server, tokenizer
 from tests.support.fake_runner import FakeRunner

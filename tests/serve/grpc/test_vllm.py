@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from jaxinfer import SamplingParams
-from jaxinfer.text.tokenizer import load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from serve.access import Access
 from tests.serve.harness import Server, direct, fake_service, seeded, wait_until
 

@@ -18,7 +18,7 @@ import tokenizers
 
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service
-from jaxinfer.text.tokenizer import load_tokenizer
+from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from serve.http.server import serving
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, write_tokenizer
 from tests.support.fake_runner import FakeRunner

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxinfer.text import long_text
+from jaxinfer.text.tokenizers import long_text
 from tests.serve.http.support import ROUTES, body_for, refusal, released, tokenizer
 from tests.support.checkpoints import EOS_ID
 

@@ -17,9 +17,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxinfer.checks import one_line
 from jaxinfer.errors import InternalError, RequestError
-from jaxinfer.text import grammar_trial
-from jaxinfer.text.grammars import Grammar
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.constraints import grammar_trial
+from jaxinfer.text.constraints.grammars import Grammar
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 32
 _TRIALS_AT_ONCE = 4

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxinfer.text.chat_format import ARGS, CALL_ID, TOOL_CALL, CallForm
-from jaxinfer.text.parameters import as_json, parameter
-from jaxinfer.text.scanner import SPACES, Reading, Scanner, Sink
-from jaxinfer.text.tools import NAME
+from jaxinfer.text.chat.format import ARGS, CALL_ID, TOOL_CALL, CallForm
+from jaxinfer.text.chat.parameters import as_json, parameter
+from jaxinfer.text.chat.scanner import SPACES, Reading, Scanner, Sink
+from jaxinfer.text.chat.tools import NAME
 
 END_OF_VALUE = "</parameter>"
 

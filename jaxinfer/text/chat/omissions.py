@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_format import THINK, Tags
-from jaxinfer.text.escaping import ESCAPE
-from jaxinfer.text.messages import Message, text_of, with_text
+from jaxinfer.text.chat.escaping import ESCAPE
+from jaxinfer.text.chat.format import THINK, Tags
+from jaxinfer.text.chat.messages import Message, text_of, with_text
 
 _LABEL = re.compile(rf"{ESCAPE}-(\d+)\^")  # Escaped text cannot hold one.
 

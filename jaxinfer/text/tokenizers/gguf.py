@@ -15,7 +15,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from jaxinfer.checks import show
 from jaxinfer.errors import CheckpointError
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 _PREFIX = "tokenizer.ggml."

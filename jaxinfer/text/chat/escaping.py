@@ -22,9 +22,9 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.detokenizer import BYTE_TOKEN
-from jaxinfer.text.long_text import encode_whole
-from jaxinfer.text.messages import CHAT_ROLES, LimitError, Message, text_of, with_text
+from jaxinfer.text.chat.messages import CHAT_ROLES, LimitError, Message, text_of, with_text
+from jaxinfer.text.tokenizers.detokenizer import BYTE_TOKEN
+from jaxinfer.text.tokenizers.long_text import encode_whole
 
 ESCAPE = "~0"  # How every escape begins.
 MAX_ESCAPES = 1 << 21

@@ -27,7 +27,7 @@ from jinja2 import nodes
 
 from jaxinfer.checks import one_line
 from jaxinfer.errors import RequestError
-from jaxinfer.text.messages import LimitError
+from jaxinfer.text.chat.messages import LimitError
 
 MAX_PROCESSOR_SECONDS = 5.0
 MAX_SECONDS = 10.0  # Threads share the interpreter, so many slow renderings would each take long.

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.messages import (
+from jaxinfer.text.chat.messages import (
     SYSTEM_ROLES,
     LimitError,
     Message,

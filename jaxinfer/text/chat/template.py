@@ -16,12 +16,11 @@ import jinja2.nodes
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.errors import CheckpointError, RequestError
-from jaxinfer.text import sandbox
-from jaxinfer.text.chat_format import PLAIN, ChatFormat, ChatOptions, format_of
-from jaxinfer.text.escaping import Escaper, Markers
-from jaxinfer.text.files import read_object, read_text
-from jaxinfer.text.fitting import Fitter
-from jaxinfer.text.messages import (
+from jaxinfer.text.chat import sandbox
+from jaxinfer.text.chat.escaping import Escaper, Markers
+from jaxinfer.text.chat.fitting import Fitter
+from jaxinfer.text.chat.format import PLAIN, ChatFormat, ChatOptions, format_of
+from jaxinfer.text.chat.messages import (
     LimitError,
     Message,
     adapt_messages,
@@ -29,8 +28,9 @@ from jaxinfer.text.messages import (
     text_of,
     with_text,
 )
-from jaxinfer.text.messages import Messages as Messages
-from jaxinfer.text.omissions import render_labelled
+from jaxinfer.text.chat.messages import Messages as Messages
+from jaxinfer.text.chat.omissions import render_labelled
+from jaxinfer.text.files import read_object, read_text
 
 _END = f"{secrets.randbits(96)}."  # Shows a place in a rendered conversation. Nobody can type it.
 

@@ -9,7 +9,7 @@ from typing import Any
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.errors import RequestError
-from jaxinfer.text.chat_format import ChatFormat
+from jaxinfer.text.chat.format import ChatFormat
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]

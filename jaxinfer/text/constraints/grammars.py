@@ -10,10 +10,10 @@ from llguidance import regex_to_lark
 from jaxinfer.checks import show
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams, constraints_of
-from jaxinfer.text.calls import END_OF_VALUE
-from jaxinfer.text.chat_format import ARGS, CALL_ID, CALL_MARKERS, TOOL_CALL, CallForm
-from jaxinfer.text.parameters import ANNOTATIONS, DEFINITIONS, FORMATS, Schema, parameter
-from jaxinfer.text.tools import Tools
+from jaxinfer.text.chat.calls import END_OF_VALUE
+from jaxinfer.text.chat.format import ARGS, CALL_ID, CALL_MARKERS, TOOL_CALL, CallForm
+from jaxinfer.text.chat.parameters import ANNOTATIONS, DEFINITIONS, FORMATS, Schema, parameter
+from jaxinfer.text.chat.tools import Tools
 
 MAX_RULES_LENGTH = 1 << 22  # In the XML form, each parameter may repeat its tool's definitions.
 

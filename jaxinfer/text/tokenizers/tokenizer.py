@@ -12,14 +12,14 @@ import tokenizers
 
 from jaxinfer.checks import one_line, show
 from jaxinfer.errors import CheckpointError, RequestError
-from jaxinfer.text.chat_format import PLAIN, ChatFormat, ChatOptions
-from jaxinfer.text.detokenizer import Detokenizer, Spelling
-from jaxinfer.text.escaping import Markers
+from jaxinfer.text.chat.escaping import Markers
+from jaxinfer.text.chat.format import PLAIN, ChatFormat, ChatOptions
+from jaxinfer.text.chat.messages import LimitError, Messages, check_messages
+from jaxinfer.text.chat.template import ChatTemplate, find_template
 from jaxinfer.text.files import read_object, read_text
-from jaxinfer.text.long_text import MAX_TOKENS, encode_in_pieces, encode_whole
-from jaxinfer.text.messages import LimitError, Messages, check_messages
-from jaxinfer.text.tekken import SPECIAL_TOKENS, TEKKEN_FILE, TekkenChat, read_tekken
-from jaxinfer.text.template import ChatTemplate, find_template
+from jaxinfer.text.tokenizers.detokenizer import Detokenizer, Spelling
+from jaxinfer.text.tokenizers.long_text import MAX_TOKENS, encode_in_pieces, encode_whole
+from jaxinfer.text.tokenizers.tekken import SPECIAL_TOKENS, TEKKEN_FILE, TekkenChat, read_tekken
 
 MAX_DECODED_BYTES = 1 << 24
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from jaxinfer.text.calls import CallReader, Malformed
-from jaxinfer.text.chat_format import CALL_MARKERS, CallForm, Tags
-from jaxinfer.text.scanner import SPACE, SPACES, Reading, Scanner
+from jaxinfer.text.chat.calls import CallReader, Malformed
+from jaxinfer.text.chat.format import CALL_MARKERS, CallForm, Tags
+from jaxinfer.text.chat.scanner import SPACE, SPACES, Reading, Scanner
 
 Kind = Literal["reasoning", "text", "name", "arguments"]
 

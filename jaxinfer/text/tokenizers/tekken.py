@@ -12,12 +12,12 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jaxinfer.checks import one_line
 from jaxinfer.errors import CheckpointError, RequestError
-from jaxinfer.text.chat_format import MISTRAL_THINK, PLAIN, TOOL_CALLS, ChatFormat, ChatOptions
-from jaxinfer.text.detokenizer import BYTE_LEVEL
+from jaxinfer.text.chat.fitting import Fitter
+from jaxinfer.text.chat.format import MISTRAL_THINK, PLAIN, TOOL_CALLS, ChatFormat, ChatOptions
+from jaxinfer.text.chat.messages import Message, Messages, adapt_messages
+from jaxinfer.text.chat.omissions import render_labelled
 from jaxinfer.text.files import read_object
-from jaxinfer.text.fitting import Fitter
-from jaxinfer.text.messages import Message, Messages, adapt_messages
-from jaxinfer.text.omissions import render_labelled
+from jaxinfer.text.tokenizers.detokenizer import BYTE_LEVEL
 
 TEKKEN_FILE = "tekken.json"
 SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # Ids 0 to 2.

@@ -1,0 +1,1 @@
+"""Renders conversations, and reads reasoning and tool calls from replies."""

@@ -1,0 +1,1 @@
+"""Writes and compiles the grammars that constrain a reply."""

@@ -1,0 +1,1 @@
+"""Turns text into ids, and ids into text."""
