@@ -9,12 +9,12 @@ from typing import Any
 
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
+from serve.api import wire
+from serve.api.errors import ApiError
 from serve.batch import json_stream
 from serve.batch.errors import JobError
 from serve.batch.input_file import UNDECODABLE, InputFile
 from serve.batch.json_stream import MAX_CHARACTERS
-from serve.http import wire
-from serve.http.errors import ApiError
 
 CustomId = str | int
 

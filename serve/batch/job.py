@@ -13,6 +13,7 @@ from jaxinfer.checks import show
 from jaxinfer.errors import OptionError
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import ModelPlan, Service
+from serve.api.door import Door
 from serve.batch import fingerprints, identity, job_file, output_file, progress
 from serve.batch.entries import read_entries, survey
 from serve.batch.errors import RESUME, JobError, file_errors
@@ -22,7 +23,6 @@ from serve.batch.pump import Pump, Terminated
 from serve.batch.translation import PLAIN_ONLY, Translator
 from serve.batch.windows import windows
 from serve.cli import VERSION
-from serve.http.door import Door
 
 logger = logging.getLogger(__name__)
 

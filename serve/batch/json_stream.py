@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from serve.http.wire import MAX_NODES
+from serve.api.wire import MAX_NODES
 
 Piece = tuple[int, str]  # A value's text, after the line on which it begins.
 

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from serve.api import wire
 from serve.batch import records
 from serve.batch.errors import RESUME, JobError, file_errors
-from serve.http import wire
 
 Stamp = tuple[int, int] | None  # Size and time of the last change. None if it is empty or absent.
 

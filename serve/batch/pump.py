@@ -8,12 +8,12 @@ from contextlib import aclosing
 
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.service.workers import MAX_HELD_CALLS
+from serve.api.errors import ApiError, as_api_error
 from serve.batch import records
 from serve.batch.entries import Entry
 from serve.batch.errors import RESUME, JobError
 from serve.batch.output_file import Tally, Writer
 from serve.batch.translation import Translator
-from serve.http.errors import ApiError, as_api_error
 
 logger = logging.getLogger(__name__)
 

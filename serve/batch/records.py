@@ -7,8 +7,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from serve.api.errors import ApiError
 from serve.batch.entries import Entry, Fault
-from serve.http.errors import ApiError
 
 Record = dict[str, Any]
 

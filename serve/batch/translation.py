@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request
+from serve.api.door import Answer, Door
+from serve.api.errors import ApiError
+from serve.api.fields import Fields
+from serve.api.openai import chat, completions, responses
 from serve.batch.entries import Entry
-from serve.http import chat, completions, responses
-from serve.http.door import Answer, Door
-from serve.http.errors import ApiError
-from serve.http.fields import Fields
 
 # These shape a response, which for a line in OpenAI's form is its body's business alone.
 PLAIN_ONLY = ("logprobs", "prompt_logprobs", "echo", "n")

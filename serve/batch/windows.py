@@ -6,9 +6,9 @@ from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import replace
 
 from jaxinfer.checks import show
+from serve.api import wire
 from serve.batch.entries import Entry, Fault
 from serve.batch.errors import RESUME, JobError
-from serve.http import wire
 
 WINDOW_ENTRIES = 1024
 WINDOW_CHARACTERS = 32 * 2**20

@@ -1,1 +1,1 @@
-"""OpenAI's and Anthropic's HTTP APIs, as translations of `Service`."""
+"""The HTTP transport: routes, connections and request bodies."""

@@ -13,9 +13,10 @@ from jaxinfer.checks import one_line
 from jaxinfer.service import Caller
 from serve import slow_clients
 from serve.access import Access
-from serve.http import chat, completions, messages, models, responses, tokens
-from serve.http.door import Door
-from serve.http.errors import ApiError, as_api_error, shutting_down
+from serve.api.anthropic import messages
+from serve.api.door import Door
+from serve.api.errors import ApiError, as_api_error, shutting_down
+from serve.api.openai import chat, completions, models, responses, tokens
 from serve.http.exchange import Endpoint, Reply, Translation, speaks_anthropic
 from serve.metrics import Metrics
 

@@ -17,10 +17,10 @@ from jaxinfer.checks import show
 from jaxinfer.outputs import Delta
 from jaxinfer.service import Caller, Service
 from serve import faults, slow_clients
-from serve.http import wire
-from serve.http.door import Answer, Door
-from serve.http.errors import ApiError, as_api_error, shutting_down
-from serve.http.fields import Fields
+from serve.api import wire
+from serve.api.door import Answer, Door
+from serve.api.errors import ApiError, as_api_error, shutting_down
+from serve.api.fields import Fields
 from serve.slow_clients import Backlog, Wait, Waits
 
 MAX_BODY_BYTES = 16 * 2**20

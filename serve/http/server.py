@@ -18,8 +18,8 @@ from jaxinfer.errors import OptionError
 from jaxinfer.service import Caller, Service
 from serve.access import Access
 from serve.addresses import check_address, join
+from serve.api.door import Door
 from serve.http.app import build_app
-from serve.http.door import Door
 from serve.http.handshakes import Handshakes
 from serve.metrics import Metrics
 from serve.slow_clients import Wait, Waits, unread_replies

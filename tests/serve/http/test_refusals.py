@@ -7,8 +7,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from serve.http import wire
-from serve.http.errors import ApiError
+from serve.api import wire
+from serve.api.errors import ApiError
 from tests.serve.http.support import HELLO, ROUTES, body_for, refusal, released
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxinfer.outputs import Delta, ToolCall
-from serve.http.conversation import Piece, pieces
+from serve.api.conversation import Piece, pieces
 
 
 def blocks(deltas: Iterable[Delta]) -> Iterator[Piece]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxinfer.outputs import Delta, ToolCall, Usage
 from jaxinfer.service import Request
-from serve.http.conversation import pieces
-from serve.http.errors import ApiError
-from serve.http.logprobs import Speller
-from serve.http.wire import named_event
+from serve.api.conversation import pieces
+from serve.api.errors import ApiError
+from serve.api.openai.logprobs import Speller
+from serve.api.wire import named_event
 
 # By an item's type: the start of its id, and the name of its text's events.
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}

@@ -4,10 +4,10 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.service import Service
-from serve.http import chat
-from serve.http.door import Door
-from serve.http.fields import Fields
-from serve.http.logprobs import Speller
+from serve.api.door import Door
+from serve.api.fields import Fields
+from serve.api.openai import chat
+from serve.api.openai.logprobs import Speller
 
 
 def tokenize(door: Door, body: Fields) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxinfer.outputs import Delta, Usage
 from jaxinfer.service import Request
-from serve.http.deltas import join
-from serve.http.errors import ApiError
-from serve.http.fields import Fields
-from serve.http.wire import data_event, dumps
+from serve.api.deltas import join
+from serve.api.errors import ApiError
+from serve.api.fields import Fields
+from serve.api.wire import data_event, dumps
 
 _DONE = "data: [DONE]\n\n"
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from jaxinfer.params import SamplingParams
-from serve.http import conversation as common
-from serve.http import settings
-from serve.http.conversation import Conversation, Message
-from serve.http.door import Answer, Door
-from serve.http.fields import Fields
-from serve.http.logprobs import Speller
-from serve.http.response_events import ResponseEvents
-from serve.http.thinking import Thinking
+from serve.api import conversation as common
+from serve.api import settings
+from serve.api.conversation import Conversation, Message
+from serve.api.door import Answer, Door
+from serve.api.fields import Fields
+from serve.api.openai.logprobs import Speller
+from serve.api.openai.response_events import ResponseEvents
+from serve.api.thinking import Thinking
 
 _LOGPROBS = "message.output_text.logprobs"
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")

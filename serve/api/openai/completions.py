@@ -6,12 +6,12 @@ from typing import Any
 from jaxinfer.outputs import Delta, Logprob
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service
-from serve.http import settings
-from serve.http.chunks import Chunks, Delivery
-from serve.http.door import Answer, Door
-from serve.http.fields import Fields
-from serve.http.logprobs import Speller, width
-from serve.http.tokens import bare_ids
+from serve.api import settings
+from serve.api.door import Answer, Door
+from serve.api.fields import Fields
+from serve.api.openai.chunks import Chunks, Delivery
+from serve.api.openai.logprobs import Speller, width
+from serve.api.openai.tokens import bare_ids
 
 MAX_CHOICES = 1024  # The number of prompts, times n.
 MAX_ECHOED_CHARACTERS = 2**25  # Of prompts' text and ids, over all choices.

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Tools
-from serve.http.door import Door
-from serve.http.fields import Fields
+from serve.api.door import Door
+from serve.api.fields import Fields
 
 Message = dict[str, Any]
 Piece = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], ToolCall]

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from jaxinfer.checks import show
 from jaxinfer.outputs import Delta
 from jaxinfer.service import Caller, Request, Service
-from serve.http.errors import ApiError
-from serve.http.fields import Fields
+from serve.api.errors import ApiError
+from serve.api.fields import Fields
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from typing import Any
 
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Service, Tools
-from serve.http import conversation as common
-from serve.http import settings
-from serve.http.conversation import Conversation, Message
-from serve.http.door import Answer, Door
-from serve.http.fields import Fields
-from serve.http.message_events import MessageEvents
-from serve.http.thinking import DEFAULT_EFFORTS, EFFORTS, Thinking
+from serve.api import conversation as common
+from serve.api import settings
+from serve.api.anthropic.message_events import MessageEvents
+from serve.api.conversation import Conversation, Message
+from serve.api.door import Answer, Door
+from serve.api.fields import Fields
+from serve.api.thinking import DEFAULT_EFFORTS, EFFORTS, Thinking
 
 _BOOKKEEPING = (
     "metadata",

@@ -5,14 +5,14 @@ from typing import Any
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service, Tools
-from serve.http import conversation as common
-from serve.http import settings
-from serve.http.chunks import Chunks, Delivery
-from serve.http.conversation import Conversation, Message
-from serve.http.door import Answer, Door
-from serve.http.fields import Fields
-from serve.http.logprobs import Speller
-from serve.http.thinking import Thinking
+from serve.api import conversation as common
+from serve.api import settings
+from serve.api.conversation import Conversation, Message
+from serve.api.door import Answer, Door
+from serve.api.fields import Fields
+from serve.api.openai.chunks import Chunks, Delivery
+from serve.api.openai.logprobs import Speller
+from serve.api.thinking import Thinking
 
 # What clients leave on a reply when they send it back as history.
 _LEFTOVERS = ("annotations", "parsed", "provider_specific_fields", *common.CACHE_HINTS)

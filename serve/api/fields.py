@@ -4,7 +4,7 @@ import difflib
 from typing import Any, NoReturn
 
 from jaxinfer.checks import one_line, show
-from serve.http.errors import ApiError
+from serve.api.errors import ApiError
 
 MAX_CHILDREN = 1 << 15  # Objects in one array.
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from serve.http.errors import ApiError
+from serve.api.errors import ApiError
 
 MAX_DEPTH = 128
 MAX_NODES = 500_000  # Strings, arrays and objects. Numbers go through Python, which can yield.

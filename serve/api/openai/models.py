@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from serve.http.door import Door
+from serve.api.door import Door
 
 
 def listing(door: Door, *, anthropic: bool) -> dict[str, Any]:

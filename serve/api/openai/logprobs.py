@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxinfer.outputs import Logprob
 from jaxinfer.service import Service
-from serve.http.fields import Fields
+from serve.api.fields import Fields
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 

@@ -9,7 +9,7 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Service
-from serve.http.fields import Fields
+from serve.api.fields import Fields
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 DEFAULT_EFFORTS = ("medium", "high")  # OpenAI's and Anthropic's: as much as the model sees fit.

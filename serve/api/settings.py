@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxinfer.checks import show
-from serve.http.fields import Fields
+from serve.api.fields import Fields
 
 # Spelt as in `SamplingParams`, which checks them.
 _SAMPLING = (

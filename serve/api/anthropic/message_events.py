@@ -6,11 +6,11 @@ from typing import Any
 
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.service import Request
-from serve.http import wire
-from serve.http.conversation import pieces
-from serve.http.deltas import blocks
-from serve.http.errors import ApiError
-from serve.http.wire import named_event
+from serve.api import wire
+from serve.api.conversation import pieces
+from serve.api.deltas import blocks
+from serve.api.errors import ApiError
+from serve.api.wire import named_event
 
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has none. We never check it.
 
