@@ -24,7 +24,8 @@ from typing import Any
 
 from jaxinfer import SamplingParams
 from jaxinfer.engine.runner import PAGE_SIZE, Limits, Token
-from jaxinfer.service import Service, planning
+from jaxinfer.service import Service
+from jaxinfer.startup import planning
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from serve.grpc.server import serving as serving_grpc
 from serve.http.server import serving as serving_http

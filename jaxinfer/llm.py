@@ -12,8 +12,8 @@ from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Completion, Delta, Results, Score
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service, Tools
-from jaxinfer.service.requests import Prompt
-from jaxinfer.service.updates import WeightSource
+from jaxinfer.service.admin.updates import WeightSource
+from jaxinfer.service.prepare.requests import Prompt
 from jaxinfer.text.chat.messages import Messages
 
 if TYPE_CHECKING:

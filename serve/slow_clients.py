@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from jaxinfer.service import Caller, Request
-from jaxinfer.service.inboxes import Inbox
+from jaxinfer.service.generate.inboxes import Inbox
 
 MAX_WAITS = 2048  # Of each kind.
 MAX_UPLOAD_BYTES = 256 * 2**20

@@ -16,7 +16,7 @@ from benchmarks.table import __main__ as table
 from benchmarks.table import ours, report
 from benchmarks.table.rows import CARD, ROWS, Model, Row, many
 from jaxinfer.checkpoints import open_checkpoint
-from jaxinfer.service.planning import tokenizer_of
+from jaxinfer.startup.planning import tokenizer_of
 from pallas_kernels.matmul import tiles
 from pallas_kernels.matmul.tiles import Product
 from tests.serve.harness import fake_service

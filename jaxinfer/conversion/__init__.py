@@ -16,7 +16,7 @@ from jaxinfer.conversion.staging import staged
 from jaxinfer.errors import CheckpointError, OptionError
 from jaxinfer.params import SamplingParams
 from jaxinfer.recipes import Recipe, find_recipe
-from jaxinfer.service.planning import defaults_of, tokenizer_of
+from jaxinfer.startup.planning import defaults_of, tokenizer_of
 
 OPTIONS = ("quant", "revision")  # The others describe a deployment, not a model.
 

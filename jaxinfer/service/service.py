@@ -26,29 +26,29 @@ from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Event, Job
 from jaxinfer.engine.runner import Runner
+from jaxinfer.engine.validation import check_ids, check_settings
 from jaxinfer.errors import EngineError, OptionError, QueueFullError, RequestError
 from jaxinfer.hosts import Group
 from jaxinfer.options import Options
 from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
-from jaxinfer.service import lifetime, planning, watchdog
-from jaxinfer.service.handoff import Handoff
-from jaxinfer.service.inboxes import Inbox, check_prompt_logprobs
-from jaxinfer.service.replicas import Replicas, runners_of
-from jaxinfer.service.replies import Reply, replies_to
-from jaxinfer.service.requests import (
+from jaxinfer.service.admin import lifetime, watchdog
+from jaxinfer.service.admin.updates import Updater, WeightSource
+from jaxinfer.service.generate.admission import News, Running, Traffic
+from jaxinfer.service.generate.handoff import Handoff
+from jaxinfer.service.generate.inboxes import Inbox, check_prompt_logprobs
+from jaxinfer.service.generate.replies import Reply, replies_to
+from jaxinfer.service.generate.waiting import Waiter
+from jaxinfer.service.prepare.requests import (
     Prompt,
     Request,
     RequestBuilder,
-    check_ids,
     check_layers,
-    check_settings,
 )
-from jaxinfer.service.scoring import Scoring, prepare_scoring, read_score
-from jaxinfer.service.traffic import News, Running, Traffic
-from jaxinfer.service.updates import Updater, WeightSource
-from jaxinfer.service.waiting import Waiter
-from jaxinfer.service.workers import Workers
+from jaxinfer.service.prepare.scoring import Scoring, prepare_scoring, read_score
+from jaxinfer.service.prepare.workers import Workers
+from jaxinfer.startup import planning
+from jaxinfer.startup.replicas import Replicas, runners_of
 from jaxinfer.text.chat.template import Messages
 from jaxinfer.text.chat.tools import Tools
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import aclosing
 
 from jaxinfer.errors import JaxinferError, RequestError
-from jaxinfer.service.workers import MAX_HELD_CALLS
+from jaxinfer.service.prepare.workers import MAX_HELD_CALLS
 from serve.api.errors import ApiError, as_api_error
 from serve.batch import records
 from serve.batch.entries import Entry

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from jaxinfer.service import ModelPlan, plan_model
-from jaxinfer.service.compiling import compile_apart
-from jaxinfer.service.planning import start_up_lines
+from jaxinfer.startup.compiling import compile_apart
+from jaxinfer.startup.planning import start_up_lines
 from serve.agreement import agree_on_plan
 from serve.cli.hosts import host_flags, joined
 from serve.cli.options import Model, RandomWeights, model_options

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from jaxinfer.errors import JaxinferError
 from jaxinfer.hosts import Group, Membership
 from jaxinfer.hosts.membership import VARIABLES
-from jaxinfer.service import Service, planning
+from jaxinfer.service import Service
+from jaxinfer.startup import planning
 from serve.agreement import agree_on_plan, agree_on_software
 from serve.cli.options import flag, gather_flags, is_for_the_user
 

@@ -12,7 +12,7 @@ import pytest
 from compile_cache import CompileCache
 from jaxinfer import EngineError, OptionError
 from jaxinfer.runtime import loading
-from jaxinfer.service.lifetime import Lifetime
+from jaxinfer.service.admin.lifetime import Lifetime
 from tests.support.notebooks import PROMPT, answer, interrupt, interrupted, load, write
 
 

@@ -14,7 +14,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.errors import CheckpointError, RequestError
-from jaxinfer.service.planning import tokenizer_of
+from jaxinfer.startup.planning import tokenizer_of
 from jaxinfer.weights.layout import outline
 from tests.support import llama_cpp
 from tests.support.families import oracle

@@ -12,7 +12,7 @@ import transformers
 from jaxinfer import LLM
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.conversion import convert
-from jaxinfer.service.planning import tokenizer_of
+from jaxinfer.startup.planning import tokenizer_of
 from tests.support.llama_cpp import fetched
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]

@@ -15,7 +15,8 @@ from jaxinfer.checkpoints import Unavailable, configs_folder, shipped, shipped_m
 from jaxinfer.checkpoints.drafters import shipped as shipped_drafters
 from jaxinfer.errors import RequestError
 from jaxinfer.recipes import find_recipe
-from jaxinfer.service import Service, estimate_model, planning
+from jaxinfer.service import Service, estimate_model
+from jaxinfer.startup import planning
 from jaxinfer.weights.layout import outline
 from serve.grpc.client import Client
 from serve.grpc.conversations import messages_to_proto

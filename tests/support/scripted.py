@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxinfer import speculation
 from jaxinfer.models.drafter_config import NgramConfig
-from jaxinfer.service import drafters
 from jaxinfer.speculation.drafter import Drafts
 from jaxinfer.speculation.ngram import Lookup
+from jaxinfer.startup import drafters
 
 
 class _Scripted(Lookup):

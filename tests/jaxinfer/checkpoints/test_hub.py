@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from jaxinfer.checkpoints import open_checkpoint, shipped_model
 from jaxinfer.errors import CheckpointError
-from jaxinfer.service import estimate_model, planning
+from jaxinfer.service import estimate_model
+from jaxinfer.startup import planning
 from tests.support.checkpoints import write_tiny
 from tests.support.families import write_family
 from tests.support.family_layouts import (

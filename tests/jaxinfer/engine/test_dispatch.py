@@ -10,7 +10,7 @@ from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.service import Service
-from jaxinfer.service.replicas import Replicas
+from jaxinfer.startup.replicas import Replicas
 from tests.jaxinfer.engine.harness import Reply, job, prompt, solo
 from tests.serve.harness import wait_until
 from tests.support.fake_runner import FakeRunner

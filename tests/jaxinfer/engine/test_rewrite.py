@@ -15,8 +15,8 @@ from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Sampling
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.service import Service
-from jaxinfer.service.replicas import Replicas
-from jaxinfer.service.waiting import Waiter
+from jaxinfer.service.generate.waiting import Waiter
+from jaxinfer.startup.replicas import Replicas
 from tests.support.fake_runner import FakeRunner
 from tests.support.notebooks import interrupt, interrupted
 

@@ -7,7 +7,7 @@ import pytest
 
 from compile_cache.key import derive_key
 from jaxinfer.conversion import convert
-from jaxinfer.service import planning
+from jaxinfer.startup import planning
 from tests.support.families import write_family
 from tests.support.gguf_files import PACKED, write_gguf
 from tests.support.meshes import OPTIONS, only_for, serving

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.grid.cases import few_layers
 from benchmarks.mesh_programs import exchanges, lowered_for, plan_as_h100, steps_of, weight_bytes
-from jaxinfer.service import planning
+from jaxinfer.startup import planning
 
 pytestmark = pytest.mark.devices
 LAYERS, HIDDEN = 2, 5120

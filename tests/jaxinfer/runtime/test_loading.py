@@ -11,7 +11,8 @@ import pytest
 from jaxinfer import CheckpointError
 from jaxinfer.runtime import loading
 from jaxinfer.runtime.executables import Executables
-from jaxinfer.service import plan_model, planning
+from jaxinfer.service import plan_model
+from jaxinfer.startup import planning
 from jaxinfer.steps.programs import RESERVE
 from tests.support.gguf_files import dequantised, write_gguf
 from tests.support.packed import stay_packed

@@ -7,7 +7,8 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from jaxinfer import CheckpointError
-from jaxinfer.service import Service, plan_model, planning
+from jaxinfer.service import Service, plan_model
+from jaxinfer.startup import planning
 from tests.support.fake_runner import FakeRunner
 from tests.support.gguf_files import write_gguf
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from jaxinfer import CheckpointError, OptionError, SamplingParams
-from jaxinfer.service import Service, plan_model, planning
+from jaxinfer.service import Service, plan_model
+from jaxinfer.startup import planning
 from tests.support.fake_runner import FakeRunner
 from tests.support.quantised_checkpoints import write_quantised
 from tests.support.sentencepiece import EOS, write_sentencepiece

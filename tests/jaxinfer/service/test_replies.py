@@ -10,7 +10,7 @@ from jaxinfer import SamplingParams, Usage
 from jaxinfer.engine.jobs import Event
 from jaxinfer.engine.runner import Token
 from jaxinfer.service import Service
-from jaxinfer.service.replies import Reply
+from jaxinfer.service.generate.replies import Reply
 from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import write_sentencepiece

@@ -4,7 +4,7 @@ import pytest
 from jaxinfer import RequestError, SamplingParams
 from jaxinfer.engine.runner import Sampling
 from jaxinfer.service import Service
-from jaxinfer.service.defaults import checkpoint_defaults
+from jaxinfer.startup.defaults import checkpoint_defaults
 from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import EOS, write_sentencepiece

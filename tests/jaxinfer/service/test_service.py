@@ -11,7 +11,7 @@ import pytest
 from jaxinfer import EngineError, SamplingParams
 from jaxinfer.options import Options
 from jaxinfer.service import Service
-from jaxinfer.service.handoff import Handoff
+from jaxinfer.service.generate.handoff import Handoff
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import build_sentencepiece

@@ -8,7 +8,9 @@ import threading
 import pytest
 
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
-from jaxinfer.service import Caller, watchdog, workers
+from jaxinfer.service import Caller
+from jaxinfer.service.admin import watchdog
+from jaxinfer.service.prepare import workers
 from tests.serve.harness import direct, fake_service, seeded, wait_until
 
 
@@ -135,7 +137,9 @@ def test_a_slow_reader_holds_no_place(service):
 
 
 @pytest.mark.parametrize(
-    "where", ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.replies.Reply.add"]
+    "where",
+    ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.generate.replies.Reply.add"],
+    ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.generate.replies.Reply.add"],
 )
 def test_an_error_gives_every_place_back(service, monkeypatch, where):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

@@ -1,6 +1,6 @@
 """A model whose files and plan are real, and whose runner is a fake."""
 
-from jaxinfer.service import planning
+from jaxinfer.startup import planning
 from tests.serve.harness import LoadedRunner
 
 

@@ -5,7 +5,8 @@ import jax
 import pytest
 
 from jaxinfer.checkpoints import Unavailable
-from jaxinfer.service import plan_model, planning
+from jaxinfer.service import plan_model
+from jaxinfer.startup import planning
 from tests.support.checkpoints import write_tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.quantised_checkpoints import LAYOUTS, write_quantised

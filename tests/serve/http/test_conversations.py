@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from jaxinfer import SamplingParams
 from jaxinfer.engine.jobs import Event
 from jaxinfer.engine.runner import Token
-from jaxinfer.service.traffic import Running
+from jaxinfer.service.generate.admission import Running
 from tests.serve.harness import wait_until
 from tests.serve.http.clients import (
     CHAT,

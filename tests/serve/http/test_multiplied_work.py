@@ -10,8 +10,10 @@ import pytest
 
 from jaxinfer import LLM, RequestError, SamplingParams, params
 from jaxinfer.errors import QueueFullError
-from jaxinfer.service import Service, constraints, inboxes
-from jaxinfer.service.replicas import Replicas
+from jaxinfer.service import Service
+from jaxinfer.service.generate import inboxes
+from jaxinfer.service.prepare import constraints
+from jaxinfer.startup.replicas import Replicas
 from tests.jaxinfer.engine.harness import prompt
 from tests.serve.harness import choices, seeded
 from tests.serve.http.support import body_for, fake_service, refusal

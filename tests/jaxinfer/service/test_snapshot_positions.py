@@ -3,7 +3,7 @@
 import pytest
 import tokenizers
 
-from jaxinfer.service.marks import Marks, chat_marks
+from jaxinfer.service.prepare.snapshot_positions import Marks, chat_marks
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE, write_tokenizer
 

@@ -9,7 +9,7 @@ from jaxinfer.engine.jobs import Event
 from jaxinfer.engine.runner import Token
 from jaxinfer.errors import EngineError
 from jaxinfer.outputs import Completion, Delta, FinishReason, Logprob, ToolCall, Usage
-from jaxinfer.service.requests import Request
+from jaxinfer.service.prepare.requests import Request
 from jaxinfer.text.chat.parser import Part, ReplyParser
 from jaxinfer.text.stops import StopFilter
 from jaxinfer.text.tokenizers.detokenizer import Detokenizer

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sized
 
 from jaxinfer.engine.dispatch import AnyEngine, Dispatcher
-from jaxinfer.service.traffic import Traffic
+from jaxinfer.service.generate.admission import Traffic
 
 logger = logging.getLogger("jaxinfer")
 

@@ -16,8 +16,8 @@ from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.errors import CheckpointError, EngineError, OptionError
 from jaxinfer.models.drafter_config import MtpConfig
 from jaxinfer.options import check_option
-from jaxinfer.service.planning import ModelPlan, defaults_of, narrowed, tokenizer_of
-from jaxinfer.service.replicas import runners_of
+from jaxinfer.startup.planning import ModelPlan, defaults_of, narrowed, tokenizer_of
+from jaxinfer.startup.replicas import runners_of
 
 if TYPE_CHECKING:
     from jaxinfer.runtime.updating import Update

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jaxinfer.engine.guide import Guide
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
-from jaxinfer.service.guides import ReplyGuide, Rules, Thinking
-from jaxinfer.service.workers import before_waiting
+from jaxinfer.service.prepare.guides import ReplyGuide, Rules, Thinking
+from jaxinfer.service.prepare.workers import before_waiting
 from jaxinfer.text.chat.parser import ReplyFormat
 from jaxinfer.text.chat.scanner import SPACE
 from jaxinfer.text.chat.tools import Tools

@@ -1,7 +1,4 @@
-"""Checks a request against the model, and fills in its defaults.
-
-JAX clamps an index that is out of range instead of raising, so every id is checked here.
-"""
+"""Checks a request against the model, and fills in its defaults."""
 
 import functools
 import secrets
@@ -16,13 +13,14 @@ from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Job
-from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Sampling
+from jaxinfer.engine.runner import PAGE_SIZE, Limits, Sampling
+from jaxinfer.engine.validation import check_ids, check_settings
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams, constraints_of, with_defaults
 from jaxinfer.service.callers import prefix_salt
-from jaxinfer.service.constraints import Constrained, Constraints
-from jaxinfer.service.conversations import Conversation, read_conversation
-from jaxinfer.service.marks import Marks, chat_marks
+from jaxinfer.service.prepare.constraints import Constrained, Constraints
+from jaxinfer.service.prepare.conversations import Conversation, read_conversation
+from jaxinfer.service.prepare.snapshot_positions import Marks, chat_marks
 from jaxinfer.text.chat.format import CALL_MARKERS
 from jaxinfer.text.chat.messages import Messages
 from jaxinfer.text.chat.parser import ReplyFormat
@@ -323,33 +321,6 @@ def _refuse_chat_settings(given: SamplingParams, tools: Tools | None, continues:
     for name, is_used in used.items():
         if is_used:
             raise RequestError(f"{name} needs messages, and cannot be used with a plain prompt")
-
-
-def check_settings(params: SamplingParams, vocab_size: int) -> None:
-    """The limits that `SamplingParams` cannot know by itself."""
-    for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
-        if count is not None and count > (most := min(MAX_LOGPROBS, vocab_size)):
-            raise RequestError(f"{name} must be from 0 to {most}, not {show(count)}")
-    check_ids("logit_bias", list(params.logit_bias or ()), vocab_size)
-    check_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
-
-
-def check_ids(name: str, values: object, vocab_size: int) -> tuple[int, ...]:
-    """Plain integers, from a sequence or a one-dimensional array of any library."""
-    if hasattr(values, "__array__"):
-        values = np.asarray(values).tolist()
-    if isinstance(values, str | bytes | bytearray) or not isinstance(values, Sequence):
-        raise RequestError(f"{name} must be a list of token ids, not {show(values)}")
-    try:
-        ids = tuple(value if type(value) is int else checks.integer(value, 0) for value in values)
-    except Invalid as problem:
-        raise RequestError(f"each id in {name} {problem}") from None
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < vocab_size:
-            raise RequestError(
-                f"{name} holds id {show(token)}, outside the vocabulary (0 to {vocab_size - 1})"
-            )
-    return ids
 
 
 def check_layers(layers: Any, depth: int) -> tuple[int, ...]:

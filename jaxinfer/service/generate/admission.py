@@ -12,8 +12,8 @@ from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Event, Sink
 from jaxinfer.errors import EngineError, QueueFullError, RequestError
 from jaxinfer.service.callers import has_room
-from jaxinfer.service.observations import Ending, Observations
-from jaxinfer.service.replies import PromptScores, Reply
+from jaxinfer.service.generate.observations import Ending, Observations
+from jaxinfer.service.generate.replies import PromptScores, Reply
 
 News = tuple[Reply, Event]
 

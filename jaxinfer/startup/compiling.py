@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from jaxinfer.errors import OptionError
-from jaxinfer.service.planning import ModelPlan, plan_model
+from jaxinfer.startup.planning import ModelPlan, plan_model
 
 if TYPE_CHECKING:
     from compile_cache import Program

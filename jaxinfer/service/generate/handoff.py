@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
-from jaxinfer.service.inboxes import Inbox, Inboxes
-from jaxinfer.service.traffic import News
+from jaxinfer.service.generate.admission import News
+from jaxinfer.service.generate.inboxes import Inbox, Inboxes
 
 # A message to a client costs the loop 0.1 to 0.2 ms under the GIL, which the engine needs too.
 # So the more streams a delivery serves, the longer the next one waits, and merges their tokens.

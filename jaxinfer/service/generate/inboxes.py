@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from jaxinfer.errors import JaxinferError, QueueFullError, RequestError
-from jaxinfer.service.requests import Request
-from jaxinfer.service.traffic import News
+from jaxinfer.service.generate.admission import News
+from jaxinfer.service.prepare.requests import Request
 
 # For one request with several choices. A token's own logprob counts as one, as does each
 # alternative. A single choice is bounded by the context.

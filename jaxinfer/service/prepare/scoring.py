@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Completion, Score
-from jaxinfer.service.requests import Prompt, Request, RequestBuilder
+from jaxinfer.service.prepare.requests import Prompt, Request, RequestBuilder
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 

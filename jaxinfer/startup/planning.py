@@ -22,17 +22,17 @@ from jaxinfer.checkpoints import (
 from jaxinfer.checkpoints.drafters import open_drafter, shipped_drafter
 from jaxinfer.checkpoints.opening import with_weights
 from jaxinfer.checks import show
+from jaxinfer.engine.validation import check_settings
 from jaxinfer.errors import CheckpointError, OptionError, RequestError
 from jaxinfer.hosts import Group
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import Options
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.recipes import Recipe, find_recipe, read_recipe, shipped_recipes
-from jaxinfer.service.defaults import checkpoint_defaults
-from jaxinfer.service.drafters import Found, check_vocabulary, find_drafter
-from jaxinfer.service.replicas import Replicas, load_replicas
-from jaxinfer.service.requests import check_settings
-from jaxinfer.service.spanning import check_span
+from jaxinfer.startup.defaults import checkpoint_defaults
+from jaxinfer.startup.drafters import Found, check_vocabulary, find_drafter
+from jaxinfer.startup.replicas import Replicas, load_replicas
+from jaxinfer.startup.spanning import check_span
 from jaxinfer.text.tokenizers.gguf import tokenizer_from_gguf
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 

@@ -1,0 +1,1 @@
+"""Looks after a running model: weight updates, the watchdog and shutting down."""
