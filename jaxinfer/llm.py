@@ -17,7 +17,7 @@ from jaxinfer.service.prepare.requests import Prompt
 from jaxinfer.text.chat.messages import Messages
 
 if TYPE_CHECKING:
-    from jaxinfer.steps.functional import Functional
+    from jaxinfer.runtime.functional import Functional
 
 T = TypeVar("T")
 Functions = Sequence[Mapping[str, Any]]

@@ -54,7 +54,7 @@ from jaxinfer.text.chat.tools import Tools
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from jaxinfer.steps.functional import Functional
+    from jaxinfer.runtime.functional import Functional
 
 # The most events that `astream` merges for a reader that has fallen behind. It bounds a message's
 # size, and how long one stream keeps the event loop.
@@ -278,7 +278,7 @@ class Service:
 
     def functional(self) -> "Functional":
         """It keeps this service from being collected."""
-        from jaxinfer.steps.functional import Functional
+        from jaxinfer.runtime.functional import Functional
 
         return Functional(self.runner.plan.catalog, self._weights)
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels
 from compile_cache import Program
-from jaxinfer.engine.runner import PAGE_SIZE
+from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE
 from jaxinfer.layers.batch import Capacity
 from jaxinfer.layers.split import AXES
 from jaxinfer.models.config import ModelConfig
@@ -27,6 +27,7 @@ from jaxinfer.weights.models import Models
 from jaxinfer.weights.packing import FLOATS, Packing
 
 _PACKAGE = Path(__file__).parent.parent
+# All the code that a program can trace. Of the rest, it may use only the constants in its `static`.
 _SOURCES = (
     Path(pallas_kernels.__file__).parent,
     _PACKAGE / "layers",
@@ -34,7 +35,6 @@ _SOURCES = (
     _PACKAGE / "speculation",
     _PACKAGE / "steps",
     _PACKAGE / "weights",
-    _PACKAGE / "engine" / "runner.py",
 )
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
@@ -294,7 +294,7 @@ class Programs:
             name=name,
             fn=per_rank(fn, weights.mesh, args, results),
             args=args,
-            static=(*models, self.setup, shapes, flax.__version__),
+            static=(*models, self.setup, shapes, PAGE_SIZE, MAX_LOGPROBS, flax.__version__),
             sources=_SOURCES,
             donate_argnums=donate,
             compiler_options=_COMPILER_OPTIONS.get(weights.mesh.devices.flat[0].platform, {}),

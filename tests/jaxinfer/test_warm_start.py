@@ -1,5 +1,6 @@
 """After `jaxinfer compile`, a new process never reaches the compiler."""
 
+import ast
 import json
 import os
 import shutil
@@ -13,7 +14,9 @@ import pytest
 
 import jaxinfer
 from jaxinfer.service import plan_model
+from jaxinfer.steps import programs
 from tests.support.checkpoints import write_tiny
+from tests.support.families import write_family
 from tests.support.gguf_files import write_gguf
 
 pytestmark = pytest.mark.slow
@@ -117,20 +120,51 @@ def test_another_format_or_changed_model_code_misses(compiled, tmp_path):
     assert edited["logits"] == [2 * logit for logit in warm["logits"]]
 
 
-def test_the_key_covers_all_of_our_code_that_a_step_traces(tmp_path):
-    options = {"spec": "ngram", "k": 1, "max_batch": 1, "max_context": 256}
-    planned = plan_model(write_tiny(tmp_path, "qwen3", num_hidden_layers=1), options)
-    catalog = planned.plan.catalog
-    program, called = catalog.serving[catalog.decode_name(1, k=1)], set()
+def in_the_key(file):
+    return any(map(file.is_relative_to, programs._SOURCES))
+
+
+def test_the_key_covers_all_of_our_code_that_any_program_traces(tmp_path):
+    options = {"k": 1, "max_batch": 1, "max_context": 256, "quant": "q8_0"}
+    catalog = plan_model(write_family(tmp_path, "qwen3_5_moe", mtp=True), options).plan.catalog
+    chosen, called = (catalog.all | catalog.on_demand).values(), set()
+    assert {program.sources for program in chosen} == {programs._SOURCES}
+    jax.clear_caches()  # Or the inner functions might not be traced again.
     sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
     try:
-        jax.eval_shape(program.fn, *program.args)
+        # The first of each kind: a decode, a prefill, a packing and so on.
+        for program in {p.name.split()[0]: p for p in reversed(chosen)}.values():
+            jax.eval_shape(program.fn, *program.args)
     finally:
         sys.setprofile(None)
     packages = (ROOT / "jaxinfer", ROOT / "pallas_kernels")
     ours = {file for file in map(Path, called) if any(map(file.is_relative_to, packages))}
-    assert ROOT / "jaxinfer/models/decoder.py" in ours
-    assert not {file for file in ours if not any(map(file.is_relative_to, program.sources))}
+    assert {ROOT / "jaxinfer/models/decoder.py", ROOT / "jaxinfer/weights/packing.py"} <= ours
+    assert all(map(in_the_key, ours))
+
+
+def test_the_code_in_the_key_imports_no_other_code_of_ours():
+    """So no family or drafter that the test above leaves out can reach any either."""
+    outside = set()
+    for file in filter(in_the_key, (ROOT / "jaxinfer").rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                outside |= {name.name for name in node.names if name.name.startswith("jaxinfer")}
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("jaxinfer"):
+                folder = ROOT / node.module.replace(".", "/")
+                outside |= {
+                    name.name
+                    for name in node.names
+                    if not in_the_key(folder.with_suffix(".py"))
+                    and not in_the_key(folder / f"{name.name}.py")
+                }
+    assert outside == {"PAGE_SIZE", "MAX_LOGPROBS"}
+
+
+def test_planning_loading_and_serving_are_not_in_the_key():
+    for folder in ("planning", "runtime", "engine", "service", "checkpoints", "text"):
+        files = list((ROOT / "jaxinfer" / folder).rglob("*.py"))
+        assert files and not any(map(in_the_key, files))
 
 
 def test_another_k_misses_every_program_that_serves():
