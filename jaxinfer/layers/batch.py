@@ -41,11 +41,19 @@ class Batch:
     # int32 [B]: how many of the W tokens the state takes. None until drafts have been judged.
     lengths: jax.Array | None = None
     snapshots: jax.Array | None = None  # int32 [B], in prefill: a slot for a copy after it, or -1
+    # int32, [B, W] or [B, 1]: each token's rotary position less its place in the cache, if not 0.
+    rotary_offsets: jax.Array | None = None
 
     @property
     def positions(self) -> jax.Array:
-        """int32 [B, W]"""
+        """int32 [B, W]: places in the sequence's cache, which also decide what a token sees."""
         return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
+
+    @property
+    def rotary_positions(self) -> jax.Array:
+        """int32 [B, W]: where the model takes each token to be."""
+        offsets = self.rotary_offsets
+        return self.positions if offsets is None else self.positions + offsets
 
     @property
     def verifies(self) -> bool:

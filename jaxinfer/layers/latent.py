@@ -84,7 +84,7 @@ class LatentAttention(nnx.Module):
         )
         attended = ops.latent_attention(
             self.queries(narrow, compute),
-            self._gains(batch.as_rows(batch.positions)),
+            self._gains(batch.as_rows(batch.rotary_positions)),
             placement.rotation,
             (self.keys.get_value(), self.values.get_value()),
             pool,

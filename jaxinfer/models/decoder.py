@@ -83,7 +83,7 @@ def rotary_speeds(config: ModelConfig) -> np.ndarray | None:
 
 
 def place(batch: Batch, config: ModelConfig) -> Placement:
-    positions, speeds = batch.as_rows(batch.positions), rotary_speeds(config)
+    positions, speeds = batch.as_rows(batch.rotary_positions), rotary_speeds(config)
     return Placement(None if speeds is None else rotary.rotation(positions, speeds), batch.places())
 
 
@@ -162,8 +162,18 @@ class Decoder(nnx.Module):
 
     def __call__(self, batch: Batch, states: Sequence[Any], taps: Sequence[int] = ()) -> Pass:
         """Without `batch.lengths`, the states must go through `commit` before any other use."""
+        return self.transform(self.embed(batch), batch, states, taps)
+
+    @jax.named_scope("embed")
+    def embed(self, batch: Batch) -> jax.Array:
+        """float32 [M, hidden]"""
+        return self.embedding.lookup(batch.as_rows(batch.tokens))
+
+    def transform(
+        self, x: jax.Array, batch: Batch, states: Sequence[Any], taps: Sequence[int] = ()
+    ) -> Pass:
+        """Runs the blocks on rows like `embed`'s. They need not be those of `batch.tokens`."""
         with jax.named_scope("embed"):
-            x = self.embedding.lookup(batch.as_rows(batch.tokens))
             placement = place(batch, self.config)
         stream, updated, streams = (jnp.zeros_like(x), x[None]), [], []
         for block, state in zip(self.blocks, states, strict=True):
