@@ -1,3 +1,6 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 
 from jaxinfer import OptionError, SamplingParams
@@ -102,3 +105,17 @@ def test_a_recipes_drafter_lies_beside_it_and_gives_way_to_the_users(tmp_path):
     assert chosen(spec="off") == ("off", None, None)
     assert chosen(spec="mtp") == ("mtp", None, 5)
     assert chosen(draft="c/d") == ("auto", "c/d", 5)
+
+
+def test_a_recipe_of_the_first_release_keeps_its_meaning():
+    folder = Path(__file__).parents[1] / "fixtures" / "released_files"
+    written = tomllib.loads((folder / "recipe.toml").read_text())
+    recipe = find_recipe(str(folder / "recipe.toml"))
+    sampling = written.pop("sampling") | {"logit_bias": {7: -100}}
+    assert recipe.sampling == SamplingParams(**sampling)
+    assert recipe.model == str(folder / "target")
+    del written["version"], written["model"]
+    paths = {"draft": str(folder / "drafter"), "cache_dir": folder / "programs"}
+    expected = written | paths | {"kv_cache_bytes": 2**30, "prefix_cache_bytes": 500 * 10**6}
+    options = recipe.options_with({})
+    assert {name: getattr(options, name) for name in written} == expected

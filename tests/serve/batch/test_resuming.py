@@ -7,8 +7,10 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from jaxinfer.conversion import convert
@@ -47,6 +49,19 @@ def refused(batch, files):
         return done.err
 
     return run
+
+
+def test_a_job_that_the_first_release_began_ends_as_it_would_have(batch, files):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the job began on a CPU, and resumes on no other kind of device")
+    began = Path(__file__).parents[2] / "fixtures" / "released_files" / "batch_job"
+    for path in (files.input, files.output, files.job):
+        shutil.copyfile(began / path.name, path)
+    whole_records = files.output.read_bytes().rpartition(b"\n")[0]
+    done = batch("--temperature", 0.5)
+    assert done.status == 0 and "resuming" in done.err
+    assert files.output.read_bytes().startswith(whole_records)
+    assert results(files.output) == results(began / "finished.jsonl")
 
 
 def test_cut_anywhere_the_output_is_completed(batch, files):
