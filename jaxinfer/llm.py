@@ -13,7 +13,7 @@ from jaxinfer.outputs import Completion, Delta, Results, Score
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service, Tools
 from jaxinfer.service.admin.updates import WeightSource
-from jaxinfer.service.prepare.requests import Prompt
+from jaxinfer.service.prepare.requests import TextOrIds
 from jaxinfer.text.chat.messages import Messages
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: TextOrIds | Sequence[TextOrIds],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Completion]:
         """Continues a prompt (text or token ids), or a list of them, all at once.
@@ -79,7 +79,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt | Messages,
+        prompt: TextOrIds | Messages,
         params: SamplingParams | None = None,
         *,
         tools: Functions | None = None,
@@ -113,7 +113,9 @@ class LLM:
         return self._service.logits(token_ids)
 
     def score(
-        self, texts: Prompt | Sequence[Prompt], context: Prompt | Sequence[Prompt] | None = None
+        self,
+        texts: TextOrIds | Sequence[TextOrIds],
+        context: TextOrIds | Sequence[TextOrIds] | None = None,
     ) -> list[Score]:
         """How likely a text (or token ids) is, or each of a list, all at once.
 
@@ -126,7 +128,7 @@ class LLM:
         scorings = _each("texts", self._service.prepare_scoring, batch, each)
         return Results(self._service.score(scorings))
 
-    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None = None) -> np.ndarray:
+    def hidden_states(self, prompt: TextOrIds, layers: Sequence[int] | None = None) -> np.ndarray:
         """float32 [tokens, hidden]: what the head reads, after the final norm.
 
         With `layers`, [len(layers), tokens, hidden]: the residual stream after each of those.

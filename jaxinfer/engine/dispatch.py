@@ -9,7 +9,6 @@ from jaxinfer.engine.engine import Engine, Handle
 from jaxinfer.engine.jobs import Event, Job, Sink
 from jaxinfer.engine.rewrite import Rewrite, shares_of
 from jaxinfer.engine.runner import Limits
-from jaxinfer.engine.stream import shared_keys
 
 
 class _CountedSink:
@@ -70,10 +69,7 @@ class Dispatcher:
         return self.submit_all([(job, sink)])[0]
 
     def submit_all(self, jobs: Sequence[tuple[Job, Sink]]) -> list[Handle]:
-        keys = [
-            shared_keys(tuple(job.prompt), job.salt) if self._prefix_cache else []
-            for job, _ in jobs
-        ]
+        keys = [job.prompt.page_keys if self._prefix_cache else () for job, _ in jobs]
         dealt: dict[Replica, dict[int, tuple[Job, Sink]]] = {}  # By each job's index.
         handles: dict[int, Handle] = {}
         with self._lock:  # Held throughout, so that no rewrite falls between two replicas' jobs.

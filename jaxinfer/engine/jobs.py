@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.guide import Guide
+from jaxinfer.engine.prompt import Prompt
 from jaxinfer.engine.runner import Sampling, Token
 from jaxinfer.errors import JaxinferError
 
@@ -18,7 +19,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 class Job:
     """One choice of one request."""
 
-    prompt: Sequence[int]
+    prompt: Prompt
     sampling: Sampling
     max_tokens: int  # 0 only scores. The reply also ends, as "length", at the context limit.
     prompt_logprobs: int | None = None  # How many alternatives to report at each prompt token.
@@ -26,18 +27,16 @@ class Job:
     # Hints for where to keep recurrent state, as lengths of prefixes of the prompt.
     stable_length: int | None = None  # What the conversation's next prompt should start with.
     shared_lengths: tuple[int, ...] = ()  # What others may start with, such as a system prompt.
-    guide: Callable[[], Guide] | None = (
-        None  # Called as decoding starts or resumes, on a worker thread.
-    )
+    # Called on a worker thread, as decoding starts or resumes.
+    guide: Callable[[], Guide] | None = None
     # Return these layers' residuals at every prompt token, or if () the final normed state.
     hidden: tuple[int, ...] | None = None
-    salt: bytes = b""  # Only jobs with the same salt share cached pages and snapshots.
     caller: Caller = field(default_factory=Caller)  # Callers share the slots equally.
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """News of one job. Its last event, and no other, has a `finish_reason` or an `error`."""
+    """An update on one job. Its last event, and no other, has a `finish_reason` or an `error`."""
 
     tokens: tuple[Token, ...] = ()  # New tokens. A sampled stop id is among them.
     finish_reason: FinishReason | None = None

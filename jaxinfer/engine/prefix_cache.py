@@ -1,26 +1,10 @@
 """An index of pages by the tokens that they and all earlier pages were made from."""
 
 import bisect
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.engine.snapshots import Snapshots
-
-
-def page_keys(tokens: Sequence[int], salt: bytes = b"") -> list[bytes]:
-    """A key for each whole page of `tokens`. Two salts have no key in common.
-
-    The hash is cryptographic because a collision would hand one client's state to another.
-    """
-    keys = []
-    key = hashlib.sha256(salt).digest()
-    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
-        key = hashlib.sha256(key + array("q", tokens[end - PAGE_SIZE : end]).tobytes()).digest()
-        keys.append(key)
-    return keys
 
 
 def common_depth(a: Sequence[bytes], b: Sequence[bytes]) -> int:

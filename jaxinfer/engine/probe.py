@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from jaxinfer.engine.jobs import Event, Job
+from jaxinfer.engine.prompt import Prompt
 from jaxinfer.engine.runner import Limits, Sampling
 from jaxinfer.errors import InternalError
 
@@ -24,7 +25,7 @@ class Probe:
         ids = [limits.vocab_size * i // (4 * _PROMPTS) for i in range(1, 2 * _PROMPTS + 1)]
         start = [token for token in start if token < limits.vocab_size]
         prompts = [[*start, *ids[i::_PROMPTS]][: limits.context - 1] for i in range(_PROMPTS)]
-        self._jobs = [Job(prompt, Sampling(), max_tokens=1) for prompt in prompts]
+        self._jobs = [Job(Prompt(tuple(prompt)), Sampling(), max_tokens=1) for prompt in prompts]
         self._unanswered = self._failures = 0
 
     def begin(self) -> list[Job]:

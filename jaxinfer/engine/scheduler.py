@@ -284,7 +284,7 @@ class Scheduler:
     def _start(self, stream: Stream) -> None:
         self._memory.map_pages(stream)
         slot = self._memory.slots[stream]
-        self._runner.start(slot, stream.job.sampling, stream.prompt, stream.sent[: stream.made])
+        self._runner.start(slot, stream.job.sampling, stream.prompt.ids, stream.sent[: stream.made])
         self._guiding.start(stream)
         stream.phase = Phase.DECODING
 
@@ -355,7 +355,7 @@ class Scheduler:
 
     def _score(self, stream: Stream, index: int, row: PrefillRow) -> _ScoredRow:
         top = stream.job.prompt_logprobs
-        targets = stream.prompt[row.start + 1 : row.start + 1 + len(row.tokens)]
+        targets = stream.prompt.ids[row.start + 1 : row.start + 1 + len(row.tokens)]
         scores = self._runner.score(index, targets, top) if top is not None and targets else None
         if stream.job.hidden is not None:
             return _ScoredRow(stream, scores, self._runner.hidden(index))

@@ -1,6 +1,5 @@
 """One job's progress through the engine."""
 
-import functools
 from collections.abc import Iterable
 from enum import Enum, auto
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxinfer.engine.acceptance import Acceptance
 from jaxinfer.engine.jobs import Event, FinishReason, Job, Sink
 from jaxinfer.engine.pages import pages_for
-from jaxinfer.engine.prefix_cache import common_depth, page_keys
+from jaxinfer.engine.prefix_cache import common_depth
 from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Token
 from jaxinfer.engine.snapshots import Rank, plan_marks
 from jaxinfer.errors import JaxinferError, RequestError
@@ -33,8 +32,8 @@ class Stream:
     """
 
     def __init__(self, job: Job, sink: Sink, limits: Limits, use_cache: bool) -> None:
-        self.prompt = tuple(job.prompt)
-        _check(job, self.prompt, limits)
+        self.prompt = job.prompt
+        _check(job, limits)
         self.job = job
         self.sink = sink
         self.max_tokens = min(job.max_tokens, limits.context - len(self.prompt))
@@ -43,7 +42,7 @@ class Stream:
         self.prefill_pages = pages_for(self.prefill_length)
         # Only pages that prefill makes whole are shared: decode may round differently, and
         # so may the program that gives residuals.
-        self.keys = shared_keys(self.prompt, job.salt) if use_cache and not job.hidden else []
+        self.keys = self.prompt.page_keys if use_cache and not job.hidden else ()
         # Cached pages have no logits, so a scoring stream computes every row itself.
         self.scoring = returns_rows or job.prompt_logprobs is not None
 
@@ -67,7 +66,7 @@ class Stream:
         self.draft_ready = False  # unless it has all that a round needs.
 
         self.scored = 0  # Prefilled tokens whose scores and logits have been read.
-        self._scores = None if job.prompt_logprobs is None else [Token(self.prompt[0])]
+        self._scores = None if job.prompt_logprobs is None else [Token(self.prompt.ids[0])]
         self._rows: np.ndarray | None = None  # Logits or hidden states.
 
     @property
@@ -103,12 +102,15 @@ class Stream:
             self.leader.marks[self._awaited] = Rank.SHARED
 
     def row_tokens(self, start: int) -> tuple[int, ...]:
-        return self.prompt[start : min(start + PAGE_SIZE, self.prefill_length)]
+        return self.prompt.ids[start : min(start + PAGE_SIZE, self.prefill_length)]
 
     def fed_tokens(self, start: int) -> tuple[int, ...]:
         """A page of them."""
         end, reply = min(start + PAGE_SIZE, self.fed), len(self.prompt)
-        return (*self.prompt[start:end], *self.sent[max(start - reply, 0) : max(end - reply, 0)])
+        return (
+            *self.prompt.ids[start:end],
+            *self.sent[max(start - reply, 0) : max(end - reply, 0)],
+        )
 
     def add_scores(self, scores: list[Token], rows: np.ndarray | None) -> None:
         """Records what was read for the next row."""
@@ -160,23 +162,14 @@ class Stream:
         )
 
 
-@functools.lru_cache(maxsize=1)  # The choices of one request arrive one after another.
-def shared_keys(prompt: tuple[int, ...], salt: bytes) -> list[bytes]:
-    return page_keys(prompt[:-1], salt)
-
-
-@functools.lru_cache(maxsize=1)
-def _extremes(prompt: tuple[int, ...]) -> tuple[int, int]:
-    return min(prompt), max(prompt)
-
-
-def _check(job: Job, prompt: tuple[int, ...], limits: Limits) -> None:
+def _check(job: Job, limits: Limits) -> None:
     """The last guard before the device, where one bad job would fail them all."""
+    prompt = job.prompt
     if not prompt:
         raise RequestError("the prompt is empty")
     if len(prompt) > limits.context:
         raise RequestError(f"the prompt has {len(prompt)} tokens; the limit is {limits.context}")
-    for token in _extremes(prompt):
+    for token in prompt.id_range:
         if not 0 <= token < limits.vocab_size:
             raise RequestError(f"token id {token} is outside 0..{limits.vocab_size - 1}")
     if job.max_tokens < 0:

@@ -40,9 +40,9 @@ from jaxinfer.service.generate.inboxes import Inbox, check_prompt_logprobs
 from jaxinfer.service.generate.replies import Reply, replies_to
 from jaxinfer.service.generate.waiting import Waiter
 from jaxinfer.service.prepare.requests import (
-    Prompt,
     Request,
     RequestBuilder,
+    TextOrIds,
     check_layers,
 )
 from jaxinfer.service.prepare.scoring import Scoring, prepare_scoring, read_score
@@ -185,7 +185,7 @@ class Service:
         params: SamplingParams | None,
         request_id: str | None = None,
         caller: Caller | None = None,
-    ) -> Callable[[Prompt], Request]:
+    ) -> Callable[[TextOrIds], Request]:
         """`prepare` for many texts or lists of ids. Their settings are checked and copied once."""
         build = self._builder.for_prompts(params, request_id, caller or Caller())
         return self._counting_refusals()(build)
@@ -262,14 +262,14 @@ class Service:
         assert logits is not None
         return logits
 
-    def hidden_states(self, prompt: Prompt, layers: Sequence[int] | None) -> np.ndarray:
+    def hidden_states(self, prompt: TextOrIds, layers: Sequence[int] | None) -> np.ndarray:
         """float32 [tokens, hidden] after the final norm, or [layers, tokens, hidden]."""
         taps = () if layers is None else check_layers(layers, self.updater.planned.config.layers)
         rows = self._read(self._builder.reading_job(self._builder.ids_of(prompt), hidden=taps))
         assert rows.hidden is not None
         return rows.hidden.swapaxes(0, 1) if taps else rows.hidden
 
-    def prepare_scoring(self, text: Prompt, context: Prompt | None) -> Scoring:
+    def prepare_scoring(self, text: TextOrIds, context: TextOrIds | None) -> Scoring:
         return prepare_scoring(self._builder, text, context)
 
     def score(self, scorings: Sequence[Scoring]) -> list[Score]:

@@ -50,7 +50,7 @@ def test_over_http_they_give_500_and_a_broken_model_turns_health_red():
 
 def test_no_bad_token_turns_health_red_however_often_it_is_sent(start):
     service = start().service
-    probed = {token for job in service._engine._scheduler.probe._jobs for token in job.prompt}
+    probed = {token for job in service._engine._scheduler.probe._jobs for token in job.prompt.ids}
     for token in (0, 7, *probed):
         service.runner.poison = [token]
         fail(service, [token], n=8, **GENERATING)

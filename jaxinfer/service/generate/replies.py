@@ -75,7 +75,9 @@ class Reply:
         """Making one may read the whole prompt, so a request's choices do not all do it at once."""
         if self._tokenizer is None:
             return None
-        return self._tokenizer.detokenizer(self.job.prompt, skip_special=self.request.skip_special)
+        return self._tokenizer.detokenizer(
+            self.job.prompt.ids, skip_special=self.request.skip_special
+        )
 
     @property
     def begun(self) -> bool:
@@ -176,7 +178,7 @@ class Reply:
             logprobs=whole.logprobs,
             finish_reason=self.finish_reason,
             index=self.index,
-            prompt_token_ids=list(self.job.prompt),
+            prompt_token_ids=list(self.job.prompt.ids),
             prompt_logprobs=whole.prompt_logprobs,
             usage=self._usage(),
             reasoning=whole.reasoning,

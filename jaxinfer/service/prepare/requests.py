@@ -13,6 +13,7 @@ from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Job
+from jaxinfer.engine.prompt import Prompt
 from jaxinfer.engine.runner import PAGE_SIZE, Limits, Sampling
 from jaxinfer.engine.validation import check_ids, check_settings
 from jaxinfer.errors import RequestError
@@ -30,7 +31,7 @@ from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 MAX_REQUEST_ID_LENGTH = 256  # It is repeated in every delta.
 _READING = SamplingParams(max_tokens=0)
 
-Prompt = str | Sequence[int]
+TextOrIds = str | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Request:
     """A request that the engine will accept. Running it again gives the same choices."""
 
     id: str
-    prompt_token_ids: tuple[int, ...]
     jobs: tuple[Job, ...]  # One for each choice. Only the first scores the prompt.
     stops: tuple[str, ...]
     echo: str  # What goes before each choice's text.
@@ -46,6 +46,10 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # Those that were asked for, without end tokens.
     skip_special: bool = True
     include_stop: bool = False
+
+    @property
+    def prompt_token_ids(self) -> tuple[int, ...]:
+        return self.jobs[0].prompt.ids
 
 
 class RequestBuilder:
@@ -102,7 +106,7 @@ class RequestBuilder:
 
     def for_prompts(
         self, params: SamplingParams | None, request_id: str | None, caller: Caller
-    ) -> Callable[[Prompt], Request]:
+    ) -> Callable[[TextOrIds], Request]:
         """Builds requests that share their settings, where a schema or a bias can be large."""
 
         @functools.cache
@@ -111,7 +115,7 @@ class RequestBuilder:
             _refuse_chat_settings(given, None, False)
             return self._constrain(given, filled, None, None, caller)
 
-        def build(prompt: Prompt) -> Request:
+        def build(prompt: TextOrIds) -> Request:
             text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
             ids = self._prompt_ids(text, token_ids, None, settings().params)
             return self._request(text, ids, settings(), Marks(), request_id, caller)
@@ -139,17 +143,14 @@ class RequestBuilder:
         caller: Caller,
     ) -> Request:
         params, reply, guide = settings
-        salt = prefix_salt(caller, params.cache_salt)
-        job = replace(
-            self._job(ids, params), guide=guide, salt=salt, caller=caller, **marks._asdict()
-        )
+        salted = Prompt(ids, prefix_salt(caller, params.cache_salt))
+        job = replace(self._job(salted, params), guide=guide, caller=caller, **marks._asdict())
         others = (
             replace(job, sampling=replace(job.sampling, choice=choice), prompt_logprobs=None)
             for choice in range(1, params.n or 1)
         )
         return Request(
             _request_id(request_id),
-            ids,
             (job, *others),
             stops=tuple(params.stop or ()),
             echo=self._echo(prompt, ids) if params.echo else "",
@@ -159,7 +160,7 @@ class RequestBuilder:
             include_stop=bool(params.include_stop_str_in_output),
         )
 
-    def ids_of(self, prompt: Prompt, bare: bool = False) -> tuple[int, ...]:
+    def ids_of(self, prompt: TextOrIds, bare: bool = False) -> tuple[int, ...]:
         """For a prompt that is only read. `bare` text gets no start token."""
         if not isinstance(prompt, str):
             return self._prompt_ids(None, prompt, None, _READING)
@@ -170,7 +171,7 @@ class RequestBuilder:
         """Samples nothing, so no default applies to it. `wanted` are fields of `Job`."""
         ids = self._prompt_ids(None, token_ids, None, _READING)
         self._max_tokens(len(ids), _READING)
-        return Job(ids, Sampling(), max_tokens=0, salt=prefix_salt(Caller(), None), **wanted)
+        return Job(Prompt(ids, prefix_salt(Caller(), None)), Sampling(), max_tokens=0, **wanted)
 
     def tokenizer_for(self, use: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -225,12 +226,12 @@ class RequestBuilder:
         salt = prefix_salt(caller, params.cache_salt)
         return self._constraints.apply(given, params, tools, reply, salt)
 
-    def _job(self, ids: Sequence[int], params: SamplingParams) -> Job:
+    def _job(self, prompt: Prompt, params: SamplingParams) -> Job:
         scored = params.prompt_logprobs
         if scored is None and params.echo:
             scored = params.logprobs
-        max_tokens = self._max_tokens(len(ids), params)
-        return Job(ids, self._sampling(params), max_tokens, prompt_logprobs=scored)
+        max_tokens = self._max_tokens(len(prompt), params)
+        return Job(prompt, self._sampling(params), max_tokens, prompt_logprobs=scored)
 
     def _prompt_ids(
         self,

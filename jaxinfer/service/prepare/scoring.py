@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.outputs import Completion, Score
-from jaxinfer.service.prepare.requests import Prompt, Request, RequestBuilder
+from jaxinfer.service.prepare.requests import Request, RequestBuilder, TextOrIds
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 
 
@@ -14,7 +14,7 @@ class Scoring(NamedTuple):
     first: int  # The first token that counts.
 
 
-def prepare_scoring(builder: RequestBuilder, text: Prompt, context: Prompt | None) -> Scoring:
+def prepare_scoring(builder: RequestBuilder, text: TextOrIds, context: TextOrIds | None) -> Scoring:
     if context is None:
         ids, first = builder.ids_of(text), 1
         if len(ids) == 1:
@@ -30,7 +30,7 @@ def prepare_scoring(builder: RequestBuilder, text: Prompt, context: Prompt | Non
         before = builder.ids_of(context)
         ids, first = before + builder.ids_of(text, bare=True), len(before)
     job = builder.reading_job(ids, prompt_logprobs=1)
-    return Scoring(Request("score", ids, (job,), stops=(), echo=""), first)
+    return Scoring(Request("score", (job,), stops=(), echo=""), first)
 
 
 def read_score(scoring: Scoring, done: Completion, tokenizer: Tokenizer | None) -> Score:

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 from jaxinfer.engine.jobs import Event, Job
+from jaxinfer.engine.prompt import Prompt
 from jaxinfer.engine.runner import Sampling, Token
 from jaxinfer.engine.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
@@ -15,8 +16,13 @@ def prompt(length: int, seed: int = 0) -> list[int]:
     return [rng.randrange(1000) for _ in range(length)]
 
 
-def job(length: int, max_tokens: int, seed: int = 0, **fields) -> Job:
-    return replace(Job(prompt(length, seed), Sampling(), max_tokens), **fields)
+def job_of(ids, *args, **fields) -> Job:
+    return Job(Prompt(tuple(ids)), *args, **fields)
+
+
+def job(length: int, max_tokens: int, seed: int = 0, salt: bytes = b"", **fields) -> Job:
+    ids = tuple(fields.pop("prompt", prompt(length, seed)))
+    return replace(Job(Prompt(ids, salt), Sampling(), max_tokens), **fields)
 
 
 class Reply:

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import Sampling
 from jaxinfer.engine.scheduler import Scheduler
+from tests.jaxinfer.engine.harness import job_of
 from tests.support.fake_runner import FakeRunner
 
 
@@ -22,7 +22,7 @@ def test_a_row_with_taps_goes_alone_and_its_pages_are_not_shared():
     runner, events = Echoing(), {}
     scheduler = Scheduler(runner)
     jobs = [
-        Job(range(first, first + 150), Sampling(), 0, hidden=taps)
+        job_of(range(first, first + 150), Sampling(), 0, hidden=taps)
         for first, taps in enumerate([(), (1,), (), (0, 1)])
     ]
     for index, job in enumerate(jobs):
@@ -30,7 +30,9 @@ def test_a_row_with_taps_goes_alone_and_its_pages_are_not_shared():
     while scheduler.busy:
         scheduler.step()
     scheduler.audit()
-    assert [events[i].hidden[:, 0].tolist() for i in range(4)] == [[*job.prompt] for job in jobs]
+    assert [events[i].hidden[:, 0].tolist() for i in range(4)] == [
+        [*job.prompt.ids] for job in jobs
+    ]
     launches = runner.arguments("prefill")
     assert [len(rows) for rows in launches if any(row.taps for row in rows)] == [1] * 6
     assert max(map(len, launches)) > 1 and scheduler.stats()["pages_cached"] == 2 * 2

@@ -1,8 +1,13 @@
 import pytest
 
 from jaxinfer.engine.pages import PagePool
-from jaxinfer.engine.prefix_cache import page_keys
+from jaxinfer.engine.prompt import Prompt
 from tests.jaxinfer.engine.harness import prompt
+
+
+def page_keys(tokens):
+    """Of a prompt that goes on after `tokens`."""
+    return list(Prompt((*tokens, 0)).page_keys)
 
 
 def publish(pool, tokens):

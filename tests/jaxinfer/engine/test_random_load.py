@@ -10,9 +10,8 @@ import pytest
 
 from jaxinfer.engine import guiding, scheduler
 from jaxinfer.engine.fair_queue import Caller
-from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import Costs, DraftLimits, Sampling
-from tests.jaxinfer.engine.harness import Harness, prompt, solo
+from tests.jaxinfer.engine.harness import Harness, job_of, prompt, solo
 from tests.support.fake_runner import FakeRunner
 from tests.support.guides import Phases
 
@@ -45,7 +44,7 @@ def random_job(rng):
     hints = random.Random(len(tokens))  # Wrong ones too, which may cost only time.
     stable, shared_at = hints.choice([None, 0, 200, 900]), hints.choice([(), (len(shared), 70)])
     guide = Phases if hints.random() < 0.3 else None
-    return Job(tokens, sampling, max_tokens, scored, logits, stable, shared_at, guide)
+    return job_of(tokens, sampling, max_tokens, scored, logits, stable, shared_at, guide)
 
 
 def random_harness(rng, state_bytes):

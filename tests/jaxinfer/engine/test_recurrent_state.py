@@ -2,10 +2,9 @@
 
 import pytest
 
-from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.prefix_cache import PrefixCache
 from jaxinfer.engine.runner import Sampling
-from tests.jaxinfer.engine.harness import Harness, job, prompt, solo
+from tests.jaxinfer.engine.harness import Harness, job, job_of, prompt, solo
 from tests.support.fake_runner import FakeRunner
 
 STATE = 10_000
@@ -23,7 +22,7 @@ def fresh(work, context=2048):
 
 
 def turn(history, system=()):
-    return Job(history + THINK, Sampling(), 3, None, False, len(history), (len(system),))
+    return job_of(history + THINK, Sampling(), 3, None, False, len(history), (len(system),))
 
 
 def converse(h, histories, turns, system=()):
@@ -49,7 +48,7 @@ def test_a_used_slot_leaks_nothing_even_with_a_step_in_flight():
 
 def test_a_hit_goes_only_as_far_as_a_snapshot_and_the_parting_gets_one():
     h = hybrid()
-    jobs = [Job(SYSTEM + prompt(500, seed), Sampling(), 3) for seed in range(3)]
+    jobs = [job_of(SYSTEM + prompt(500, seed), Sampling(), 3) for seed in range(3)]
     replies = [h.run(work) for work in jobs]
     assert [reply.ids for reply in replies] == [fresh(work) for work in jobs]
     # The first left a guess 16 pages before its end.
@@ -70,7 +69,7 @@ def test_a_marked_system_prompt_is_read_once():
 def test_concurrent_prompts_read_what_they_share_once(slots):
     h = hybrid(slots=slots)
     tails = [prompt(200, 1), prompt(300, 2), prompt(128, 2) + prompt(200, 3), prompt(70, 4)]
-    jobs = [Job(SYSTEM[:640] + tail, Sampling(), 9) for tail in tails]
+    jobs = [job_of(SYSTEM[:640] + tail, Sampling(), 9) for tail in tails]
     replies = [h.submit(work) for work in jobs]
     h.finish()
     assert [reply.ids for reply in replies] == [fresh(work) for work in jobs]
@@ -132,8 +131,8 @@ def test_one_off_prompts_do_not_flush_a_system_prompt():
 
 def test_without_hints_a_rewritten_tail_costs_a_page():
     h, history = hybrid(snapshots=2), prompt(639)
-    h.run(Job(history + THINK, Sampling(), 1))
-    assert h.run(Job(history + [9] * 99, Sampling(), 1)).end.cached_tokens == 576
+    h.run(job_of(history + THINK, Sampling(), 1))
+    assert h.run(job_of(history + [9] * 99, Sampling(), 1)).end.cached_tokens == 576
 
 
 def test_a_snapshot_goes_with_its_page():
@@ -188,6 +187,6 @@ def test_a_long_prompt_costs_the_host_a_few_look_ups_a_page(monkeypatch):
     )
     tokens = prompt(250_000)
     for length in (250_000, 249_000):  # The second finds its pages, and no snapshot.
-        h.run(Job(tokens[:length], Sampling(), 0))
+        h.run(job_of(tokens[:length], Sampling(), 0))
     assert h["reread_tokens"] == 248_999 // 64 * 64
     assert sum(len(pages) + 1 for pages in looked_up) < 4 * len(tokens) / 64

@@ -10,19 +10,19 @@ import pytest
 from jaxinfer import EngineError, SamplingParams
 from jaxinfer.engine import dispatch
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Sampling
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.service import Service
 from jaxinfer.service.generate.waiting import Waiter
 from jaxinfer.startup.replicas import Replicas
+from tests.jaxinfer.engine.harness import job_of
 from tests.support.fake_runner import FakeRunner
 from tests.support.notebooks import interrupt, interrupted
 
 
 def submit(engine, log, name, tokens):
-    job = Job(range(130), Sampling(), tokens)
+    job = job_of(range(130), Sampling(), tokens)
     return engine.submit(job, lambda event: log.put((name, event)))
 
 
@@ -45,7 +45,11 @@ def test_it_follows_every_earlier_job_even_if_preempted_and_precedes_every_later
 
 @pytest.mark.parametrize(
     ("replicas", "step"),
-    [(1, (Scheduler, "prepare")), (2, (Scheduler, "prepare")), (2, (dispatch, "shared_keys"))],
+    [
+        (1, (Scheduler, "prepare")),
+        (2, (Scheduler, "prepare")),
+        (2, (dispatch.Dispatcher, "_choose")),
+    ],
     ids=["engine", "between replicas", "while dealing"],
 )
 def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, step, monkeypatch):

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxinfer.engine.jobs import Job
 from jaxinfer.engine.runner import DraftLimits, PrefillRow, Sampling, Token
 from jaxinfer.engine.scheduler import RAMP_PREFILLS
 from jaxinfer.errors import RequestError
-from tests.jaxinfer.engine.harness import Harness, job, prompt, solo
+from tests.jaxinfer.engine.harness import Harness, job, job_of, prompt, solo
 from tests.support.fake_runner import FakeRunner
 
 EDGES = [1, 2, 64, 65, 66, 129, 700]
@@ -205,7 +204,7 @@ def test_the_cache_holds_whole_pages_before_the_last_prompt_token(length, cached
 def test_a_chat_turn_recomputes_the_last_reply():
     h = Harness()
     first = h.run(job(150, 200))
-    turn = Job([*prompt(150), *first.ids, 1, 2, 3], Sampling(), 10)
+    turn = job_of([*prompt(150), *first.ids, 1, 2, 3], Sampling(), 10)
     second = h.run(turn)
     assert (second.ids, second.end.cached_tokens) == (solo(turn).ids, 128)
 

@@ -1,0 +1,40 @@
+"""What the model reads before it replies, and the prefix cache's keys for it."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxinfer.engine.runner import PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The choices of a request share one, so what is derived from it is computed once."""
+
+    ids: tuple[int, ...]
+    salt: bytes = b""  # Only prompts with the same salt share cached pages and snapshots.
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def id_range(self) -> tuple[int, int]:
+        """The lowest id and the highest."""
+        return min(self.ids), max(self.ids)
+
+    @cached_property
+    def page_keys(self) -> tuple[bytes, ...]:
+        """A key for each whole page before the last token, which goes through decode.
+
+        A key must cover everything that its page's state depends on: here the salt, and all ids
+        up to the page's end. The hash is cryptographic because a collision would hand one
+        client's state to another.
+        """
+        keys = []
+        key = hashlib.sha256(self.salt).digest()
+        for end in range(PAGE_SIZE, len(self), PAGE_SIZE):
+            page = array("q", self.ids[end - PAGE_SIZE : end])
+            key = hashlib.sha256(key + page.tobytes()).digest()
+            keys.append(key)
+        return tuple(keys)
