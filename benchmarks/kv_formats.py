@@ -27,7 +27,7 @@ from pallas_kernels.attention.splits import Splits
 from pallas_kernels.latent import kernel as latent
 from pallas_kernels.pool import query_rows
 
-GPU = ops.Backend.PALLAS
+GPU = ops.HOPPER
 LAYERS, CALLS, QUERY_RANK = 8, 16, 1024
 
 
@@ -83,7 +83,7 @@ def write_chain(model, kv_dtype, width, state, qkv, rotation, places):
     if model.rank:
         norms = jnp.ones(QUERY_RANK + model.rank)
         write = functools.partial(ops.latent_store, rank=model.rank)
-    options = {"eps": 1e-6, "dtype": "bfloat16", "backend": GPU, "kv_dtype": kv_dtype}
+    options = {"eps": 1e-6, "dtype": "bfloat16", "target": GPU, "kv_dtype": kv_dtype}
     for _ in range(CALLS):  # Each call depends on the last through the pool.
         _, pools[0] = write(qkv, norms, rotation, pools[0], places, prefill=width > 1, **options)
     return queries, pools
@@ -166,7 +166,7 @@ def main(models, formats, splits):
     sweep = [Splits(*map(int, text.split(","))) for text in splits]
     for name, kv_dtype in itertools.product(models, formats):
         model, packed = MODELS[name], None if kv_dtype == "bf16" else kv_dtype
-        reason = model.rank and packed and ops.why_no_latent_format(packed, model.size)
+        reason = model.rank and packed not in (None, "fp8") and "a latent cache packs only to fp8"
         print(f"{name}, {kv_dtype}: {reason or ''}")
         if not reason:
             measure(model, packed, sweep)

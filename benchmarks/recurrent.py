@@ -22,7 +22,7 @@ from jax import lax
 
 import pallas_kernels as ops
 
-GPU = ops.Backend.PALLAS
+GPU = ops.HOPPER
 SHAPES = {
     **{f"delta-{n}": ops.Recurrence(True, n, 16, 128, 128, 4, 1e-6) for n in (16, 32, 48)},
     **{f"mamba-{n}": ops.Recurrence(False, n, 8, 64, 128, 4, 1e-5) for n in (64, 128)},
@@ -76,7 +76,7 @@ def chain(case, carry, weights, runs):
     options = {"shape": SHAPES[case.name], "width": case.width, "prefill": case.prefill}
     for state in before:
         out, state = ops.recur(
-            partials, weights, state, runs, dtype="bfloat16", backend=GPU, **options
+            partials, weights, state, runs, dtype="bfloat16", target=GPU, **options
         )
         partials = lax.dynamic_update_slice(partials, jnp.float32(out[None, :1, :1]), (0, 0, 0))
         after.append(state)

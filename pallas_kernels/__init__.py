@@ -1,5 +1,7 @@
 """Arrays in, arrays out. Each op has a public function, a `jax.numpy` reference and a kernel.
 
+An op's `choose_*` function picks between the last two, from a `Target` and the op's static shapes.
+
 Every op keeps one rule: a row's bits do not depend on the rows that travel with it.
 
 Axis letters: B sequences, W tokens a sequence, M = B * W rows, K inputs, N outputs, S partial
@@ -7,36 +9,43 @@ sums, H query heads, J key/value heads, D head size, P pages, E experts.
 """
 
 from pallas_kernels.arrays import rounded, spread
-from pallas_kernels.attention import paged_attention
+from pallas_kernels.attention import choose_paged_attention, paged_attention
 from pallas_kernels.attention.sight import CAUSAL, Sight
-from pallas_kernels.backend import Backend, why_no_kernels
 from pallas_kernels.experts import mix_experts
 from pallas_kernels.formats.encodings import encoded_types
 from pallas_kernels.formats.random import random_encoded
-from pallas_kernels.kv_formats import KV_FORMATS, why_no_kv_format
-from pallas_kernels.latent import latent_attention, latent_store, why_no_latent_kernels
-from pallas_kernels.matmul import gated_matmul, matmul, squared_matmul, total
-from pallas_kernels.norm import add_norm
+from pallas_kernels.kv_formats import KV_FORMATS
+from pallas_kernels.latent import (
+    choose_latent_attention,
+    choose_latent_store,
+    latent_attention,
+    latent_store,
+)
+from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul, total
+from pallas_kernels.norm import add_norm, choose_add_norm
 from pallas_kernels.packing import decode, pack, repack
-from pallas_kernels.pool import PAGE_SIZE, Pool, latent_pool_type, pool_type, why_no_latent_format
+from pallas_kernels.pool import PAGE_SIZE, Pool, latent_pool_type, pool_type
 from pallas_kernels.recurrent import (
     Recurrence,
     RecurrentState,
     RecurrentWeights,
     Runs,
+    choose_recur,
     recur,
     recurrent_state_type,
-    why_no_recurrent_kernels,
 )
-from pallas_kernels.rope import rope_store
-from pallas_kernels.routing import Routing, route
+from pallas_kernels.rope import choose_rope_store, rope_store
+from pallas_kernels.routing import Routing, choose_route, route
+from pallas_kernels.target import HOPPER, PORTABLE, Choice, Target
 from pallas_kernels.weights import Experts, Matrix, Weight, stack
 
 __all__ = [
     "CAUSAL",
+    "HOPPER",
     "KV_FORMATS",
     "PAGE_SIZE",
-    "Backend",
+    "PORTABLE",
+    "Choice",
     "Experts",
     "Matrix",
     "Pool",
@@ -46,8 +55,17 @@ __all__ = [
     "Routing",
     "Runs",
     "Sight",
+    "Target",
     "Weight",
     "add_norm",
+    "choose_add_norm",
+    "choose_latent_attention",
+    "choose_latent_store",
+    "choose_matmul",
+    "choose_paged_attention",
+    "choose_recur",
+    "choose_rope_store",
+    "choose_route",
     "decode",
     "encoded_types",
     "gated_matmul",
@@ -70,9 +88,4 @@ __all__ = [
     "squared_matmul",
     "stack",
     "total",
-    "why_no_kernels",
-    "why_no_kv_format",
-    "why_no_latent_format",
-    "why_no_latent_kernels",
-    "why_no_recurrent_kernels",
 ]

@@ -8,7 +8,7 @@ from jax.experimental.mosaic.gpu import OOBFillMode
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Backend
+from pallas_kernels.target import Target
 
 Ref = Any  # Pallas has no public type that covers both a ref and its slices.
 WGMMA = plgpu.Layout.WGMMA
@@ -27,10 +27,10 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> An
 
 
 def kernel(
-    body: Callable[..., None], name: str, backend: Backend, grid: dict[str, int], **options: Any
+    body: Callable[..., None], name: str, target: Target, grid: dict[str, int], **options: Any
 ) -> Callable[..., Any]:
     """One warpgroup a block, unless `options` differ. The last axis of `grid` varies fastest."""
-    interpret = backend is Backend.INTERPRET
+    interpret = target.interpret
     call = plgpu.kernel(
         body,
         grid=tuple(grid.values()),
@@ -62,12 +62,12 @@ def _own_buffers(arrays: Any) -> Any:
     return jax.tree.map(jax.lax.optimization_barrier, arrays)
 
 
-def fetch_run(source: Ref, target: Ref, arrived: Ref) -> None:
+def fetch_run(source: Ref, destination: Ref, arrived: Ref) -> None:
     """Copies to shared memory. With no bounds to check, a contiguous run may have any length."""
-    plgpu.copy_gmem_to_smem(source, target, arrived, oob_mode=OOBFillMode.PROMISE_IN_BOUNDS)
+    plgpu.copy_gmem_to_smem(source, destination, arrived, oob_mode=OOBFillMode.PROMISE_IN_BOUNDS)
 
 
-def wait_for_earlier_kernels(backend: Backend) -> None:
+def wait_for_earlier_kernels(target: Target) -> None:
     """Until this returns, a block may read weights and must touch no other global memory."""
-    if backend is Backend.PALLAS:
+    if not target.interpret:
         plgpu.griddepcontrol_wait()

@@ -8,23 +8,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.formats.encodings import ENCODINGS, FLOATS, Encoding, encoded_types
 from pallas_kernels.formats.layouts import LAYOUTS, Fields
 from pallas_kernels.formats.planes import PANEL, STRIP
+from pallas_kernels.matmul import choose_matmul
 from pallas_kernels.quantize import quantize
+from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN, RUN, Dense, Matrix, Packed, Transposed
 
 _VALUES_AT_ONCE = 2**24  # Bounds the temporary buffers of repacking, whatever the matrix's size.
 
 
-def pack(values: jax.Array, format: str, backend: Backend) -> Matrix:
+def pack(values: jax.Array, format: str, target: Target) -> Matrix:
     """Turns a matrix [N, K] into a weight. `format` is a float dtype's name, or one to quantise."""
     n, k = values.shape
     if format not in FLOATS:
         return repack(format, quantize(values, format), (n, k))
     values = values.astype(format)
-    if backend is not Backend.PORTABLE:
+    if choose_matmul(target).kernel:
         return Dense(pad_to(values, round_up(n, ALIGN), round_up(k, ALIGN)), (n, k))
     if format == "bfloat16" and jax.default_backend() == "cpu":
         return Transposed(pad_to(values, n, round_up(k, RUN)).view(jnp.uint16).T, (n, k))
@@ -32,7 +33,7 @@ def pack(values: jax.Array, format: str, backend: Backend) -> Matrix:
 
 
 def repack(encoding: str, arrays: Sequence[jax.Array], shape: tuple[int, ...]) -> Packed:
-    """A quantised matrix [N, K] as a weight. Every backend has the same layout."""
+    """A quantised matrix [N, K] as a weight. Every target has the same layout."""
     described, (n, k) = ENCODINGS[encoding], shape
     layout, outputs = LAYOUTS[described.layout], round_up(n, ALIGN)
     parts = _padded(encoding, arrays, shape, outputs)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.arrays import round_up
-from pallas_kernels.backend import Backend
-from pallas_kernels.kv_formats import KV_FORMATS, why_no_kv_format
+from pallas_kernels.kv_formats import KV_FORMATS, check_kv_format
+from pallas_kernels.target import Target
 
 PAGE_SIZE = 64
 
@@ -27,7 +27,7 @@ def pool_type(
     kv_heads: int,
     head_dim: int,
     dtype: DTypeLike,
-    backend: Backend,
+    target: Target,
     kv_dtype: str | None = None,
 ) -> Pool:
     """A plain pool must start finite: attention multiplies the unused end of a page by zero.
@@ -36,36 +36,33 @@ def pool_type(
     """
     if kv_dtype is not None:
         return _packed_type((pages, kv_heads), head_dim, kv_dtype)
-    return jax.ShapeDtypeStruct((pages, kv_heads, 2, PAGE_SIZE, head_dim), _plain(dtype, backend))
+    return jax.ShapeDtypeStruct((pages, kv_heads, 2, PAGE_SIZE, head_dim), _plain(dtype, target))
 
 
 def latent_pool_type(
-    pages: int, size: int, dtype: DTypeLike, backend: Backend, kv_dtype: str | None = None
+    pages: int, size: int, dtype: DTypeLike, target: Target, kv_dtype: str | None = None
 ) -> Pool:
     """For `size` values a token. As with `pool_type`, a plain pool must start finite."""
     if kv_dtype is None:
-        return jax.ShapeDtypeStruct((pages, PAGE_SIZE, size), _plain(dtype, backend))
-    if reason := why_no_latent_format(kv_dtype, size):
-        raise ValueError(reason)
+        return jax.ShapeDtypeStruct((pages, PAGE_SIZE, size), _plain(dtype, target))
+    if kv_dtype != "fp8":
+        raise ValueError(
+            f"the only packed format of latent attention's cache is fp8, not {kv_dtype}"
+        )
+    check_kv_format(kv_dtype, size)
     return (jax.ShapeDtypeStruct((pages, PAGE_SIZE, size // 2), jnp.uint16),)
 
 
-def why_no_latent_format(kv_dtype: str, size: int) -> str | None:
-    if kv_dtype != "fp8":
-        return f"the only packed format of latent attention's cache is fp8, not {kv_dtype}"
-    return why_no_kv_format(kv_dtype, size)
-
-
-def _plain(dtype: DTypeLike, backend: Backend) -> jnp.dtype:
-    if backend is Backend.PORTABLE:
+def _plain(dtype: DTypeLike, target: Target) -> jnp.dtype:
+    """The references read and write either type, so a pool does not depend on any op's choice."""
+    if not target.has_kernels:
         # XLA:CPU converts a whole bfloat16 pool to float32 and back at each write.
         return jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
     return jnp.dtype(dtype)
 
 
 def _packed_type(lead: tuple[int, int], head_dim: int, kv_dtype: str) -> Pool:
-    if reason := why_no_kv_format(kv_dtype, head_dim):
-        raise ValueError(reason)
+    check_kv_format(kv_dtype, head_dim)
 
     def side(codes: jax.ShapeDtypeStruct, *scales: jax.ShapeDtypeStruct) -> Pool:
         return (

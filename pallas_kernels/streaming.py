@@ -12,14 +12,14 @@ from jax._src.lib.mlir import ir
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Backend
+from pallas_kernels.target import Target
 
 _EVICT_FIRST = 0x12F0_0000_0000_0000  # What `createpolicy` gives for all of a copy's lines.
 _LOAD = re.compile(r"(?s)\s*(@\$\d+ cp\.async\.bulk\S*::complete_tx::bytes)\s([^;]*);\s*")
 _TILED_LOAD = "nvvm.cp.async.bulk.tensor.shared.cluster.global"  # An op of its own in jax 0.11.2.
 
 
-def read_once(backend: Backend, runs_only: bool = False) -> None:
+def read_once(target: Target, runs_only: bool = False) -> None:
     """Marks this kernel's copies to shared memory, or only those of `mosaic.fetch_run`."""
 
     def mark_copies(launch: Any) -> None:
@@ -30,7 +30,7 @@ def read_once(backend: Backend, runs_only: bool = False) -> None:
 
         launch.async_copy = copy
 
-    if backend is Backend.PALLAS:
+    if not target.interpret:
         plgpu.inline_mgpu()(mark_copies)()
 
 

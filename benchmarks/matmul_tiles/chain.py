@@ -17,7 +17,7 @@ from jaxinfer.runtime.profiling import gpu_kernels
 from pallas_kernels.formats.encodings import ENCODINGS
 from pallas_kernels.matmul.tiles import Product, Tiles
 
-GPU = ops.Backend.PALLAS
+GPU = ops.HOPPER
 _COLD_BYTES = 500e6
 _LINKS = 12
 _GAP_NS = 300  # Between two kernels of a CUDA graph.
@@ -40,7 +40,7 @@ class Chain:
         def link(x: jax.Array, weights: tuple[Any, ...]) -> jax.Array:
             out = lax.optimization_barrier(_multiply(x, weights, product, tiles))
             if self._residual and not product.prefill:  # Its time grows with the splits.
-                norm = functools.partial(ops.add_norm, eps=1e-6, dtype="bfloat16", backend=GPU)
+                norm = functools.partial(ops.add_norm, eps=1e-6, dtype="bfloat16", target=GPU)
                 out = norm(jnp.zeros(out.shape[1:]), out, jnp.ones(out.shape[2]))[1][None]
             wide = jnp.tile(ops.total(out), -(-x.shape[1] // out.shape[2]))
             return jnp.sin(wide[: len(x), : x.shape[1]] + 1).astype(x.dtype)

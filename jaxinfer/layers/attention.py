@@ -27,6 +27,7 @@ class AttentionShape:
     kv_scales: bool = False
     gated: bool = False  # Each head's query is followed by a gate on its output.
     sight: ops.Sight = ops.CAUSAL
+    rotary_dims: int | None = None  # A head's first values that rotate. None: all.
 
 
 class Placement(NamedTuple):
@@ -34,6 +35,15 @@ class Placement(NamedTuple):
 
     rotation: jax.Array | None  # float32 [M, n]: cosines, then sines, if anything rotates
     places: jax.Array  # int32 [B, W]
+
+
+def attention_choices(
+    target: ops.Target, head_dim: int, rotary_dims: int | None
+) -> tuple[ops.Choice, ...]:
+    return (
+        ops.choose_rope_store(target, head_dim, head_dim if rotary_dims is None else rotary_dims),
+        ops.choose_paged_attention(target, head_dim),
+    )
 
 
 class Attention(nnx.Module):
@@ -58,10 +68,13 @@ class Attention(nnx.Module):
             provide, out, queries, shape.output_bias, columns=own.times(shape.head_dim)
         )
 
+    def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
+        return attention_choices(target, self.shape.head_dim, self.shape.rotary_dims)
+
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         """A pytree. Each leaf's first axes are pages and key/value heads."""
         sizes = (capacity.pages, self.shape.kv_heads, self.shape.head_dim)
-        return ops.pool_type(*sizes, compute.dtype, compute.backend, compute.kv_dtype)
+        return ops.pool_type(*sizes, compute.dtype, compute.target, compute.kv_dtype)
 
     def __call__(
         self, x: jax.Array, pool: ops.Pool, batch: Batch, placement: Placement
@@ -78,7 +91,7 @@ class Attention(nnx.Module):
             qkv if self.shape.gated else None,
             heads=self.shape.heads,
             width=batch.tokens.shape[1],
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
             sight=self.shape.sight,
@@ -99,7 +112,7 @@ class Attention(nnx.Module):
             self._scales(compute),
             eps=self.shape.norm_eps,
             dtype=compute.dtype,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
             gated=self.shape.gated,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import PAGE_SIZE, Backend
+from pallas_kernels import PAGE_SIZE, Target
 
 
 @jax.tree_util.register_static
@@ -14,7 +14,7 @@ from pallas_kernels import PAGE_SIZE, Backend
 class Compute:
     """How to compute. Prefill may round differently from decoding; nothing else may."""
 
-    backend: Backend
+    target: Target
     dtype: str
     prefill: bool = False
     kv_dtype: str | None = None  # A packed format. Otherwise the cache holds `dtype`.
@@ -67,4 +67,4 @@ class Batch:
     def as_rows(self, per_token: jax.Array) -> jax.Array:
         """[B, W] -> [M]. Padding here, once, saves every op from doing it."""
         flat = per_token.reshape(-1)
-        return jnp.pad(flat, (0, -flat.size % self.compute.backend.row_multiple))
+        return jnp.pad(flat, (0, -flat.size % self.compute.target.row_multiple))

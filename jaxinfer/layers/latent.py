@@ -56,9 +56,16 @@ class LatentAttention(nnx.Module):
             provide, out, heads * shape.value_dims, columns=own.times(shape.value_dims)
         )
 
+    def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
+        sizes = (self.shape.kv_rank, self.shape.rotary_dims)
+        return (
+            ops.choose_latent_store(target, self.shape.query_rank, *sizes),
+            ops.choose_latent_attention(target, *sizes),
+        )
+
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         sizes = (capacity.pages, self.shape.kv_rank + self.shape.rotary_dims)
-        return ops.latent_pool_type(*sizes, compute.dtype, compute.backend, compute.kv_dtype)
+        return ops.latent_pool_type(*sizes, compute.dtype, compute.target, compute.kv_dtype)
 
     def __call__(
         self, x: jax.Array, pool: ops.Pool, batch: Batch, placement: Placement
@@ -78,7 +85,7 @@ class LatentAttention(nnx.Module):
             rank=self.shape.kv_rank,
             eps=self.eps,
             dtype=compute.dtype,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
         )
@@ -93,7 +100,7 @@ class LatentAttention(nnx.Module):
             scales,
             width=batch.tokens.shape[1],
             dtype=compute.dtype,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
         )

@@ -68,7 +68,7 @@ class Linear(nnx.Module):
         partials = ops.matmul(
             ops.spread(x, places),
             weight,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             spare_columns=spare_columns and self.bias is None,
         )

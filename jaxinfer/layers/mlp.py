@@ -35,8 +35,8 @@ class Mlp(nnx.Module):
                 jax.nn.relu(inner) if self.gate is None else jax.nn.silu(self.gate(x, compute)[0])
             )
         elif self.gate is None:
-            inner = ops.squared_matmul(x, up, backend=compute.backend, prefill=compute.prefill)
+            inner = ops.squared_matmul(x, up, target=compute.target, prefill=compute.prefill)
         else:
             gate = self.gate.weight.get_value()
-            inner = ops.gated_matmul(x, gate, up, backend=compute.backend, prefill=compute.prefill)
+            inner = ops.gated_matmul(x, gate, up, target=compute.target, prefill=compute.prefill)
         return self.down(inner.astype(x.dtype), compute)

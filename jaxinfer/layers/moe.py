@@ -68,7 +68,7 @@ class Moe(nnx.Module):
             routing=ops.Routing(
                 shape.experts, shape.chosen, shape.scoring, shape.normalise, shape.scale
             ),
-            backend=compute.backend,
+            target=compute.target,
         )
         (down, places), sets = with_places(self.down.get_value()), self.split.ep
         if sets > 1:
@@ -82,7 +82,7 @@ class Moe(nnx.Module):
             down,
             places,
             sets=sets,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
         )
         return mixed[None] if self.widen is None else self.widen(mixed.astype(x.dtype), compute)

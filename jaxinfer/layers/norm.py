@@ -20,7 +20,7 @@ class AddNorm(nnx.Module):
         """float32 [M, K] and partial sums [S, M, K] -> their sum, and its norm."""
         scale = self.scale.get_value()
         return ops.add_norm(
-            residual, update, scale, eps=self.eps, dtype=compute.dtype, backend=compute.backend
+            residual, update, scale, eps=self.eps, dtype=compute.dtype, target=compute.target
         )
 
     def alone(self, x: jax.Array, compute: Compute) -> jax.Array:

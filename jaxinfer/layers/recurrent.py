@@ -80,11 +80,14 @@ class Recurrent(nnx.Module):
         self.norm = vector("norm.weight", normed, None if shape.delta else own.values, 1, 0.1)
         self.out = Linear(provide, out, shape.values, columns=own.values)
 
+    def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
+        return (ops.choose_recur(target, self.shape),)
+
     def state_type(
         self, capacity: Capacity, compute: Compute
     ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """Each leaf's first axis is slots."""
-        return ops.recurrent_state_type(capacity.slots, self.shape, compute.backend)
+        return ops.recurrent_state_type(capacity.slots, self.shape, compute.target)
 
     def __call__(
         self, x: jax.Array, state: ops.RecurrentState, batch: Batch, placement: Placement | None
@@ -113,6 +116,6 @@ class Recurrent(nnx.Module):
             shape=self.shape,
             width=batch.tokens.shape[1],
             dtype=batch.compute.dtype,
-            backend=batch.compute.backend,
+            target=batch.compute.target,
             prefill=batch.compute.prefill,
         )

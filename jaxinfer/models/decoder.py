@@ -64,6 +64,7 @@ def _mixer(
         kv_scales=config.kv_scales,
         gated=config.attention_gate,
         sight=sight,
+        rotary_dims=config.rotary_dims,
     )
     return Attention(provide, f"{name}.self_attn", shape, split)
 

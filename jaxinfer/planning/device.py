@@ -1,10 +1,7 @@
-"""Finds the devices, how much of their memory we may plan for, and which kernels they can run."""
+"""Finds the devices, and how much of their memory we may plan for."""
 
 import contextlib
-import functools
 import os
-import shutil
-import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,9 +16,8 @@ from jaxinfer.layers.split import Split
 from jaxinfer.mesh_shape import MeshShape, shapes_for
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.planning.cards import Card, find_card
-from jaxinfer.planning.support import why_not_tuned
 from jaxinfer.weights.mesh import AnyMesh, mesh_of
-from pallas_kernels import Backend, why_no_kernels
+from pallas_kernels import Target
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_FRACTION = 0.75
@@ -60,6 +56,10 @@ class Device:
     @property
     def kind(self) -> str:
         return self.handle.device_kind
+
+    @property
+    def target(self) -> Target:
+        return self.handle.target if isinstance(self.handle, Card) else Target.of(self.handle)
 
     @property
     def is_cpu(self) -> bool:
@@ -176,28 +176,6 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def choose_backend(
-    device: Device, kernels: str, dtype: str, config: ModelConfig
-) -> tuple[Backend, str]:
-    """The backend, and the words in which start-up reports it."""
-    if kernels == "portable":
-        return Backend.PORTABLE, "portable path (as asked)"
-    handle = device.handle
-    if not isinstance(handle, Card):
-        obstacle = why_no_kernels(handle, dtype, None) or why_not_tuned(config, dtype)
-    elif handle.hopper or (handle.hopper is None and kernels == "pallas"):
-        obstacle = why_not_tuned(config, dtype)
-    else:
-        obstacle = f"the kernels need a Hopper GPU, and this is {device.kind}"
-    if obstacle is None:
-        return Backend.PALLAS, "Pallas kernels"
-    if device.is_cpu and not jax.config.values["jax_platforms"] and _has_nvidia_gpu():
-        obstacle = "this machine's GPU is UNUSED: install jaxinfer[cuda] on Python 3.12 or newer"
-    if kernels == "pallas":
-        raise OptionError(f"kernels='pallas' cannot run: {obstacle}")
-    return Backend.PORTABLE, f"portable path ({obstacle})"
-
-
 def _fraction_set() -> float | None:
     values = [os.environ[name] for name in _FRACTION_VARIABLES if os.environ.get(name)]
     return float(values[0]) if values else None
@@ -209,9 +187,3 @@ def host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # No container, or one without a limit.
             total = min(total, int(Path(limit).read_text()))
     return total
-
-
-@functools.cache
-def _has_nvidia_gpu() -> bool:
-    tool = shutil.which("nvidia-smi")
-    return tool is not None and b"GPU " in subprocess.run([tool, "-L"], capture_output=True).stdout

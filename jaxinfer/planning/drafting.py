@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 from jaxinfer.engine.runner import MAX_DRAFTS, DraftLimits
 from jaxinfer.errors import OptionError
-from jaxinfer.layers.batch import Compute
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.drafter_config import DrafterConfig, kind_of, layers_of
-from jaxinfer.planning.support import why_not_cached_as, why_not_tuned
-from pallas_kernels import Backend
+from jaxinfer.models.drafter_config import DrafterConfig, kind_of
 
 # Each k is another program at each batch size, so a drafter gets few: the one that suits it at its
 # best, and cheaper ones. Where drafts cost a pass each, fewer of them pay.
@@ -24,16 +21,6 @@ _BLOCK_SUSPECT = (
     "it was probably trained for another model, or its config has the wrong target_layer_ids, "
     "mask_token_id or sample_from_anchor"
 )
-
-
-def check_support(drafter: DrafterConfig, compute: Compute) -> None:
-    """A drafter runs on the target's path, and keeps its keys and values in the same format."""
-    if (layers := layers_of(drafter)) is None:
-        return
-    if compute.backend is not Backend.PORTABLE and (why := why_not_tuned(layers, compute.dtype)):
-        raise OptionError(f"the drafter cannot run on the target's kernels: {why}")
-    if compute.kv_dtype and (why := why_not_cached_as(layers, compute.kv_dtype)):
-        raise OptionError(f"kv_dtype={compute.kv_dtype!r} cannot serve the drafter: {why}")
 
 
 def draft_lengths(drafter: DrafterConfig, k: int | None, sweep: bool) -> tuple[int, ...]:

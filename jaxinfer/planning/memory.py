@@ -18,7 +18,7 @@ from jaxinfer.steps.forward import Setup
 from jaxinfer.steps.state import RECORD_SIZE
 from jaxinfer.weights.layout import WeightLayout, outline, tree_bytes
 from jaxinfer.weights.packing import FLOATS, Packing
-from pallas_kernels import Backend
+from pallas_kernels import choose_matmul
 from pallas_kernels.matmul.reference import MOST_UNPACKED
 
 # Of tensors that have been read and not yet packed, unless one alone is larger.
@@ -148,7 +148,7 @@ def _weight_cost(weights: WeightLayout) -> tuple[int, int, int]:
     in_flight = min(sum(uploads), max(BYTES_IN_FLIGHT, *uploads))
     loading = in_flight + max(map(packing_bytes, weights.packings))
     widened = 0
-    if weights.backend is Backend.PORTABLE:  # XLA's product works on a copy of the whole matrix.
+    if not choose_matmul(weights.target).kernel:  # XLA's product copies the whole matrix.
         widened = max(map(_widened_bytes, weights.packings))
     return tree_bytes(weights.leaves), loading, widened
 

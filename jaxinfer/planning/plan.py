@@ -86,7 +86,7 @@ def plan_runtime(asked: Asked, options: Options) -> Plan:
     if sizing.obstacle:
         raise OptionError(refusal(sizing, find_remedies(sizing)))
     weights, setup, defaults = sizing.weights, sizing.setup, sizing.defaults
-    weights.backend.prepare_process()
+    weights.target.prepare_process()
     slots, pages = setup.control.slots, sizing.memory.pages
     if pages < setup.control.pages_per_slot:
         control = dataclasses.replace(setup.control, pages_per_slot=pages)

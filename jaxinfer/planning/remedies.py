@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.engine.runner import PAGE_SIZE
-from jaxinfer.models.drafter_config import layers_of
 from jaxinfer.planning.sizing import Sizing, size_up
-from jaxinfer.planning.support import why_not_cached_as
 
 _MOST = 4  # Remedies named at once.
 
@@ -93,10 +91,15 @@ def _quant(sizing: Sizing) -> Iterable[str]:
 
 
 def _kv_dtype(sizing: Sizing) -> Iterable[str]:
-    config, present = sizing.model.config, sizing.setup.compute.kv_dtype
-    cached = [config, *filter(None, [layers_of(sizing.model.drafter)])]
-    others = (name for name in ("fp8", "q8k_tq3v") if name != present)
-    return [name for name in others if not any(why_not_cached_as(c, name) for c in cached)]
+    model, split = sizing.model, sizing.device.split
+    return [
+        name
+        for name in ("fp8", "q8k_tq3v")
+        if name != sizing.setup.compute.kv_dtype
+        and not (
+            model.kv_format_error(name, split) or model.kv_format_error(name, split, drafter=True)
+        )
+    ]
 
 
 def _max_batch(sizing: Sizing) -> Iterable[int]:

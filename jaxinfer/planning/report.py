@@ -9,7 +9,6 @@ from jaxinfer.layers.moe import Moe
 from jaxinfer.models.drafter_config import kind_of
 from jaxinfer.planning.remedies import find_remedies, refusal
 from jaxinfer.planning.sizing import Sizing, size
-from jaxinfer.planning.support import why_not_cached_as
 from jaxinfer.weights.layout import WeightLayout, tree_bytes
 from jaxinfer.weights.packing import FLOATS
 
@@ -25,7 +24,7 @@ def summary(sizing: Sizing) -> str:
         context += f" of the model's {window:,}"
     recurrent = f"recurrent state {size(memory.slot)} a stream, with {memory.snapshots} snapshots"
     parts = (
-        f"{sizing.device.kind}, {sizing.path}",
+        f"{sizing.device.kind}, {sizing.kernels}",
         f"mesh {shape} (sizes are a device's, and streams a replica's)"
         if shape.devices > 1
         else "",
@@ -44,6 +43,7 @@ def summary(sizing: Sizing) -> str:
 def notes(sizing: Sizing) -> list[str]:
     """What a user would not guess from the options and the file, a line each."""
     lines = (
+        _exactness_note(sizing),
         _expansion_note(sizing),
         _requantising_note(sizing),
         _kv_note(sizing),
@@ -58,7 +58,7 @@ def info(sizing: Sizing) -> dict[str, Any]:
     return {
         "device": sizing.device.kind,
         "mesh": str(shape) if (shape := sizing.device.shape).devices > 1 else None,
-        "kernels": weights.backend.value,
+        "kernels": sizing.kernels.name,
         "dtype": weights.dtype,
         "quant": "+".join(name for name in weights.format_bytes if name not in FLOATS) or None,
         "kv_dtype": _kv_dtype(sizing),
@@ -83,7 +83,7 @@ def estimate(sizing: Sizing) -> dict[str, Any]:
     return {
         **info(sizing),
         "fits": sizing.obstacle is None,
-        "path": sizing.path,
+        "path": str(sizing.kernels),
         "available_bytes": memory.available,
         "kv_bytes": memory.kv,
         "recurrent_bytes": memory.recurrent,
@@ -131,6 +131,15 @@ def _kv_dtype(sizing: Sizing) -> str:
     return sizing.setup.compute.kv_dtype or sizing.setup.compute.dtype
 
 
+def _exactness_note(sizing: Sizing) -> str | None:
+    if sizing.device.target.platform != "gpu" or sizing.kernels.name == "pallas":
+        return None
+    return (
+        "exactness is not promised, because some ops run without their kernels on a GPU: "
+        "a request's tokens may depend on the other requests and on drafting"
+    )
+
+
 def _expansion_note(sizing: Sizing) -> str | None:
     unpacked, weights = sizing.model.unpacked, sizing.weights
     if not unpacked:
@@ -176,7 +185,7 @@ def _kv_note(sizing: Sizing) -> str | None:
     asked, dtype = sizing.model.kv_dtype, sizing.options.dtype
     if asked is None or sizing.options.kv_dtype is not None:
         return None
-    if reason := why_not_cached_as(sizing.model.config, asked):
+    if reason := sizing.model.kv_format_error(asked, sizing.device.split):
         return f"the KV pool is {dtype}, though the checkpoint asks for {asked}: {reason}"
     return (
         f"the KV pool is {asked} because the checkpoint asks for it; kv_dtype={dtype!r} overrides"

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Compute
+from jaxinfer.layers.delta import delta_recurrence
+from jaxinfer.layers.mamba import mamba_recurrence
 from jaxinfer.layers.shapes import MlpShape, MoeShape
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig, layers_of
-from jaxinfer.planning.support import recurrences
 from jaxinfer.steps.forward import Setup
-from pallas_kernels import Backend
+from pallas_kernels import Recurrence, choose_matmul, choose_recur
 from pallas_kernels.experts.dispatch import most_tiles, tile_rows
 
 
@@ -31,15 +32,25 @@ def step_bytes(
     return max(max(layer, 2 * PAGE_SIZE * logits) + widened, sampling) + held
 
 
+def _recurrences(config: ModelConfig) -> dict[str, Recurrence]:
+    """By the kind of mixer."""
+    found = {}
+    if config.delta:
+        found["delta"] = delta_recurrence(config.delta, config.norm_eps)
+    if config.mamba:
+        found["mamba"] = mamba_recurrence(config.mamba, config.norm_eps)
+    return found
+
+
 def _drafting_bytes(config: ModelConfig, drafter: DrafterConfig, setup: Setup) -> int:
     """What outlives its layer: tapped residuals, and each recurrence's inputs until they commit."""
-    control, shapes = setup.control, recurrences(config)
+    control, shapes = setup.control, _recurrences(config)
     taps = len(drafter.taps) if isinstance(drafter, BlockConfig) else 0
     tapped = (
         2 * taps * config.hidden_size * max(control.prefill_rows * PAGE_SIZE, control.decode_rows)
     )
     columns = sum(shapes[block.mixer].columns for block in config.blocks if block.mixer in shapes)
-    splits = 1 if setup.compute.backend is Backend.PORTABLE else 2  # At today's models' sizes.
+    splits = 2 if choose_matmul(setup.compute.target).kernel else 1  # At today's models' sizes.
     return 4 * (tapped + splits * columns * control.decode_rows)
 
 
@@ -55,9 +66,8 @@ def _block_bytes(block: BlockShape, config: ModelConfig, setup: Setup) -> int:
             _tile_bytes(block.mlp, config.hidden_size, prefilled, setup.for_prefill),
             _tile_bytes(block.mlp, config.hidden_size, control.decode_rows, compute),
         )
-    if compute.backend is Backend.PORTABLE and (
-        shape := recurrences(config).get(block.mixer or "")
-    ):
+    shape = _recurrences(config).get(block.mixer or "")
+    if shape and not choose_recur(compute.target, shape).kernel:
         # The reference takes one run at a time: copies of its state, and token-by-token tables.
         total += 4 * 4 * (shape.values * shape.key_dims + shape.heads * PAGE_SIZE**2)
     return total
@@ -67,7 +77,7 @@ def _mixer_floats(kind: str | None, config: ModelConfig) -> int:
     """For each token."""
     if kind is None:
         return 0
-    if shape := recurrences(config).get(kind):
+    if shape := _recurrences(config).get(kind):
         return shape.columns + shape.channels + shape.values
     if kind == "latent" and config.latent:
         # Each head's query, and then its query and its result in the latent's space.
@@ -79,7 +89,7 @@ def _mixer_floats(kind: str | None, config: ModelConfig) -> int:
 def _mlp_floats(shape: MlpShape | MoeShape | None, compute: Compute) -> int:
     """For each token, apart from routed experts."""
     # The kernel gates in registers, and the references keep both products and their result.
-    copies = 3 if compute.backend is Backend.PORTABLE else 1
+    copies = 1 if choose_matmul(compute.target).kernel else 3
     if isinstance(shape, MoeShape):
         return copies * shape.shared_size + shape.experts + shape.latent_size
     return copies * shape.size if shape else 0
@@ -88,7 +98,8 @@ def _mlp_floats(shape: MlpShape | MoeShape | None, compute: Compute) -> int:
 def _tile_bytes(shape: MoeShape, hidden: int, tokens: int, compute: Compute) -> int:
     """Tiles hold their inputs and inner rows in the dtype, and their results in float32."""
     assignments, width = tokens * shape.chosen, shape.latent_size or hidden
-    rows = tile_rows(assignments, shape.experts, compute.backend, compute.prefill)
-    inner = 0 if compute.backend is Backend.PORTABLE else shape.size  # There, one tile at a time.
+    rows = tile_rows(assignments, shape.experts, compute.target, compute.prefill)
+    # The reference holds the inner rows of one tile at a time.
+    inner = shape.size if choose_matmul(compute.target).kernel else 0
     row = jnp.dtype(compute.dtype).itemsize * (width + inner) + 4 * width
     return most_tiles(assignments, shape.experts, rows) * rows * row

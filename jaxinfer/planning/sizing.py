@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.batch import Compute
+from jaxinfer.layers.split import Split
 from jaxinfer.options import Options
-from jaxinfer.planning.device import Device, choose_backend
-from jaxinfer.planning.drafting import check_support, draft_lengths
+from jaxinfer.planning.device import Device
+from jaxinfer.planning.drafting import draft_lengths
+from jaxinfer.planning.kernels import Kernels, choose_kernels
 from jaxinfer.planning.memory import Memory, memory_without_pool
 from jaxinfer.planning.stored import StoredModel
-from jaxinfer.planning.support import why_not_cached_as
 from jaxinfer.steps.forward import Setup
 from jaxinfer.steps.state import Control
 from jaxinfer.weights.layout import WeightLayout
 from jaxinfer.weights.packing import FLOATS
-from pallas_kernels import Backend
+from pallas_kernels import Target
 
 _GIB = 2**30
 # By default, the streams' recurrent state takes at most the first share of what weights and scratch
@@ -50,7 +51,7 @@ class Sizing:
     options: Options
     device: Device
     defaults: Defaults
-    path: str  # Which kernels run, and why.
+    kernels: Kernels
     weights: WeightLayout
     setup: Setup  # Its page tables are as wide as `full_context`.
     memory: Memory  # With the pool that serving would make, or the one asked for if it cannot.
@@ -100,27 +101,28 @@ def size_up(model: StoredModel, options: Options, device: Device, sweep: bool = 
             f"max_context={options.max_context} is past the model's window of {config.context}"
         )
     defaults = _CPU if device.is_cpu else _ACCELERATOR
-    backend, path = choose_backend(device, options.kernels, options.dtype, config)
+    kernels = choose_kernels(model, options, device)
     pages_per_slot = -(-(options.max_context or config.context) // PAGE_SIZE)
     slots = options.max_batch or defaults.max_batch
-    compute = Compute(backend, options.dtype, kv_dtype=_kv_format(model, options))
+    compute = Compute(
+        kernels.target, options.dtype, kv_dtype=_kv_format(model, options, device.split)
+    )
     control = Control(slots, pages_per_slot, defaults.prefill_buckets[-1])
     lengths: tuple[int, ...] = ()
     if model.drafter:
-        check_support(model.drafter, compute)
         lengths = draft_lengths(model.drafter, options.k, sweep)
         round_rows = None if options.k or sweep else defaults.round_rows
         control = dataclasses.replace(control, most_drafts=max(lengths), round_rows=round_rows)
     setup = Setup(compute, control, model.vocab_size, device.split)
 
     def holding(expanded: bool) -> Sizing:
-        weights = _layout(model, options.dtype, options.quant, backend, device, expanded)
+        weights = _layout(model, options.dtype, options.quant, kernels.target, device, expanded)
         # XLA schedules the references' buffers itself, and has taken 3% more than the estimate.
-        headroom = defaults.headroom * (3 if backend is Backend.PORTABLE else 1)
+        headroom = defaults.headroom * (3 if kernels.runs_references else 1)
         available = int(device.budget * (1 - headroom))
         fitted, memory = _share_out(weights, setup, available, options, defaults)
         return Sizing(
-            model, options, device, defaults, path, weights, fitted, memory, lengths, sweep
+            model, options, device, defaults, kernels, weights, fitted, memory, lengths, sweep
         )
 
     packed = holding(expanded=False)
@@ -137,7 +139,7 @@ def _layout(
     model: StoredModel,
     dtype: str,
     quant: str | None,
-    backend: Backend,
+    target: Target,
     device: Device,
     expanded: bool,
 ) -> WeightLayout:
@@ -146,7 +148,7 @@ def _layout(
         model.encodings,
         dtype,
         quant,
-        backend,
+        target,
         device.mesh(0),
         expanded,
         model.drafter,
@@ -154,15 +156,19 @@ def _layout(
     )
 
 
-def _kv_format(model: StoredModel, options: Options) -> str | None:
-    """None stands for the dtype."""
+def _kv_format(model: StoredModel, options: Options, split: Split) -> str | None:
+    """None stands for the dtype. A drafter keeps its keys and values in the same format."""
     wanted = options.kv_dtype or model.kv_dtype
     if wanted is None or wanted in FLOATS:
         return None
-    reason = why_not_cached_as(model.config, wanted)
+    reason = model.kv_format_error(wanted, split)
     if reason and options.kv_dtype:
         raise OptionError(f"kv_dtype={wanted!r} cannot serve this model: {reason}")
-    return None if reason else wanted  # Start-up says so, if the checkpoint's wish is not met.
+    if reason:
+        return None  # Start-up says that the checkpoint's wish is not met.
+    if reason := model.kv_format_error(wanted, split, drafter=True):
+        raise OptionError(f"kv_dtype={wanted!r} cannot serve the drafter: {reason}")
+    return wanted
 
 
 def _share_out(

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from jaxinfer.checkpoints import Checkpoint, ShippedModel
+from jaxinfer.layers.batch import Capacity, Compute
+from jaxinfer.layers.split import Split
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.weights.layout import Outline, outline
 from jaxinfer.weights.models import DRAFTER
+from pallas_kernels import PORTABLE
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +23,18 @@ class StoredModel:
     # For each matrix of a type with no packed form: that type, and its bytes in the file.
     unpacked: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     drafter: DrafterConfig | None = None
+
+    def kv_format_error(self, kv_dtype: str, split: Split, drafter: bool = False) -> str | None:
+        """Why this packed format cannot hold the model's pages, or its drafter's, if it cannot."""
+        mixers, count = outline(self.config, self.drafter, split).mixers, len(self.config.blocks)
+        chosen = mixers[count:] if drafter else mixers[:count]
+        paged = [mixer for mixer in chosen if mixer is not None and mixer.paged]
+        try:
+            for mixer in paged:
+                mixer.state_type(Capacity(1, 1), Compute(PORTABLE, "bfloat16", kv_dtype=kv_dtype))
+        except ValueError as error:
+            return str(error)
+        return None if paged or drafter else "the model has no attention layer"
 
     def with_drafter(self, drafter: DrafterConfig, checkpoint: Checkpoint | None) -> "StoredModel":
         """Refuses tensors that are not exactly the drafter's."""

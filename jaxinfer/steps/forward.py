@@ -18,7 +18,6 @@ from jaxinfer.steps.shortcuts import sample_quickly
 from jaxinfer.steps.softmax import logprob_columns
 from jaxinfer.steps.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
 from jaxinfer.weights.models import Models
-from pallas_kernels import Backend
 
 Step = Callable[[Models, State], State]
 
@@ -106,7 +105,7 @@ def draw(
         return adjust(allowed, settings, marks, bias)
 
     scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
-    if ids is None and split.ranks == 1 and setup.compute.backend is not Backend.PORTABLE:
+    if ids is None and split.ranks == 1 and setup.compute.target.has_kernels:
         return jnp.minimum(sample_quickly(scores, settings), size - 1)
     return jnp.minimum(sample(scores, settings, ids, split), size - 1)
 

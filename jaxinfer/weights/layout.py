@@ -22,7 +22,7 @@ from jaxinfer.weights.mesh import AnyMesh, own_shape, placed
 from jaxinfer.weights.models import DRAFTER, Models, build_models
 from jaxinfer.weights.packing import FLOATS, Packing, Source, format_under
 from jaxinfer.weights.shards import Window, block_of
-from pallas_kernels import Backend, stack
+from pallas_kernels import Target, choose_matmul, stack
 
 # On the kernels, a head in one of these formats gets a second copy for drafting, in the last.
 _WIDE, _COARSE = (*FLOATS, "q8_0", "fp8", "fp8_block", "bfp8"), "q4_0"
@@ -32,7 +32,9 @@ class Outline(NamedTuple):
     """What a model asks for, whatever formats it gets."""
 
     specs: tuple[WeightSpec, ...]
-    mixers: tuple[Any, ...]  # Without weights. Each declares one entry of the state's `layers`.
+    # Without weights. Each declares one entry of the state's `layers`: one for each of the
+    # model's blocks, and then the drafter's.
+    mixers: tuple[Any, ...]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -71,7 +73,7 @@ class WeightLayout:
     encodings: Mapping[str, str]  # Of each matrix, as the checkpoint has it.
     dtype: str
     quant: str | None
-    backend: Backend
+    target: Target
     mesh: AnyMesh
     expanded: bool = False  # Whether `dtype` holds every matrix, once its format has rounded it.
     drafter: DrafterConfig | None = None
@@ -178,7 +180,7 @@ class WeightLayout:
             divided: Any = (
                 None if windows[0].is_whole else "columns" if windows[0].columns else "rows"
             )
-            yield Run(names, Packing(sources, held, self.backend, experts, divided), windows)
+            yield Run(names, Packing(sources, held, self.target, experts, divided), windows)
 
     def _part(
         self, spec: WeightSpec, name: str, shape: tuple[int, ...], rows: Cut | None
@@ -192,7 +194,7 @@ class WeightLayout:
             format = format_under(self.quant, encoding)
         else:
             format = self.dtype if encoding in FLOATS else encoding
-        if spec.coarse and format in _WIDE and self.backend is not Backend.PORTABLE:
+        if spec.coarse and format in _WIDE and choose_matmul(self.target).kernel:
             format = _COARSE
         if spec.columns and set(spec.columns.spans) != {(Span(0, inputs),)}:
             columns = in_blocks(spec.columns, block_of(window.encoding, format)[1])

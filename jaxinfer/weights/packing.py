@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.layers.split import AXES
-from pallas_kernels import Backend, Experts, Matrix, decode, encoded_types, pack, repack
+from pallas_kernels import Experts, Matrix, Target, decode, encoded_types, pack, repack
 from pallas_kernels.formats.encodings import FLOATS
 from pallas_kernels.packing import repacked_type
 from pallas_kernels.quantize import quantize, row_peaks
@@ -38,7 +38,7 @@ class Packing:
 
     sources: tuple[Source, ...]  # Joined along their outputs.
     held: str  # The weight's format: that of every source, or a float dtype that they expand to.
-    backend: Backend
+    target: Target
     experts: int = 0  # Unless 0, the outputs are those of this many matrices.
     divided: Literal["rows", "columns"] | None = None  # Among ranks.
 
@@ -66,7 +66,7 @@ class Packing:
 
     @property
     def output_type(self) -> Matrix | Experts:
-        return _output_type(self.held, self.shape, self.backend, self.experts)
+        return _output_type(self.held, self.shape, self.target, self.experts)
 
     def apply(self, inputs: Sequence[Arrays]) -> Matrix | Experts:
         rounded = [
@@ -94,17 +94,17 @@ class Packing:
         ]
         joined = tuple(jnp.concatenate(column) for column in zip(*converted, strict=True))
         if self.held in FLOATS:
-            return pack(joined[0], self.held, self.backend)
+            return pack(joined[0], self.held, self.target)
         return repack(self.held, joined, (len(joined[0]), self.shape[1]))
 
 
 @functools.lru_cache(maxsize=1024)
 def _output_type(
-    held: str, shape: tuple[int, int], backend: Backend, experts: int
+    held: str, shape: tuple[int, int], target: Target, experts: int
 ) -> Matrix | Experts:
     """The type follows the held format alone, so the quantisers need not be traced for it."""
     if held in FLOATS:
-        plain = Packing((Source(shape, held, held),), held, backend, experts)
+        plain = Packing((Source(shape, held, held),), held, target, experts)
         return jax.eval_shape(plain.apply, plain.input_types)
     if not experts:
         return repacked_type(held, shape)

@@ -8,12 +8,19 @@ import jax
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.sight import CAUSAL, Sight
-from pallas_kernels.backend import Backend
 from pallas_kernels.pool import Pool, check_format
+from pallas_kernels.target import Choice, Target
+
+_HEAD_SIZES = (64, 128, 256)
+
+
+def choose_paged_attention(target: Target, head_dim: int) -> Choice:
+    reason = f"the kernels take head sizes {_HEAD_SIZES}, not {head_dim}"
+    return target.choose("paged_attention", None if head_dim in _HEAD_SIZES else reason)
 
 
 @functools.partial(
-    jax.jit, static_argnames=("heads", "width", "backend", "prefill", "kv_dtype", "sight")
+    jax.jit, static_argnames=("heads", "width", "target", "prefill", "kv_dtype", "sight")
 )
 def paged_attention(
     queries: jax.Array,
@@ -26,12 +33,12 @@ def paged_attention(
     *,
     heads: int,
     width: int,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str | None = None,
     sight: Sight = CAUSAL,
 ) -> jax.Array:
-    """Returns [M, H * D]: B * W rows, then any values up to the backend's row multiple.
+    """Returns [M, H * D]: B * W rows, then any values up to the target's row multiple.
 
     The pool must already hold these tokens' own keys and values.
 
@@ -51,9 +58,9 @@ def paged_attention(
     table, starts = sight.narrow(table, starts, width)
     extras: dict[str, Any] = {"gates": gates, "sinks": sinks, "sight": sight}
     arrays = (queries, pool, table, starts, scales)
-    if backend is Backend.PORTABLE:
+    if not choose_paged_attention(target, queries.shape[-1]).kernel:
         out = reference.paged_attention(*arrays, heads, width, prefill, kv_dtype, **extras)
-        return pad_to(out, round_up(len(out), backend.row_multiple), out.shape[1])
+        return pad_to(out, round_up(len(out), target.row_multiple), out.shape[1])
     from pallas_kernels.attention import kernel
 
-    return kernel.paged_attention(*arrays, heads, width, backend, prefill, kv_dtype, **extras)
+    return kernel.paged_attention(*arrays, heads, width, target, prefill, kv_dtype, **extras)

@@ -14,9 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.pages import PackedPages, Pages
 from pallas_kernels.attention.sight import CAUSAL, Sight
 from pallas_kernels.attention.splits import Splits
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.pool import PAGE_SIZE
+from pallas_kernels.target import Target
 
 TILE = 64  # Query rows a block.
 _FLOOR = -1e30  # Stands for minus infinity where a difference of two must not be NaN.
@@ -31,7 +31,7 @@ class Job:
     splits: Splits
     width: int
     softmax_scale: float
-    backend: Backend
+    target: Target
     sight: Sight
 
 
@@ -103,9 +103,9 @@ class Walk:
         job, inputs, stage = self.job, self.inputs, lax.rem(step, self.job.splits.stages)
         page = inputs.table[self.sequence, job.splits.page(self.split, step)]
         index, arrived = page * inputs.queries.shape[1] + self.head, self.scratch.pages_arrived
-        targets = job.pages.targets(self.scratch.pages, stage)
-        for array, target in zip(inputs.pool, targets, strict=True):
-            plgpu.copy_gmem_to_smem(array.at[index], target, arrived.at[stage])
+        destinations = job.pages.destinations(self.scratch.pages, stage)
+        for array, destination in zip(inputs.pool, destinations, strict=True):
+            plgpu.copy_gmem_to_smem(array.at[index], destination, arrived.at[stage])
 
 
 def attend(walk: Walk) -> tuple[jax.Array, jax.Array]:

@@ -20,9 +20,9 @@ from pallas_kernels.attention.flash import TILE, Inputs, Job, Scratch, Walk
 from pallas_kernels.attention.pages import PackedPages, Pages, PlainPages
 from pallas_kernels.attention.sight import CAUSAL, Sight
 from pallas_kernels.attention.splits import Splits, choose, gated, merge
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool
+from pallas_kernels.target import Target
 
 
 def paged_attention(
@@ -33,7 +33,7 @@ def paged_attention(
     scales: jax.Array | None,
     heads: int,
     width: int,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str | None,
     splits: Splits | None = None,
@@ -42,9 +42,9 @@ def paged_attention(
     sight: Sight = CAUSAL,
 ) -> jax.Array:
     size = queries.shape[-1]
-    pages = PackedPages(pool, size, kv_dtype, backend) if kv_dtype else PlainPages(pool, size)
+    pages = PackedPages(pool, size, kv_dtype, target) if kv_dtype else PlainPages(pool, size)
     arrays = (queries, pages, table, starts, scales, gates)
-    return attend(*arrays, heads, width, size**-0.5, backend, prefill, splits, sinks, sight)
+    return attend(*arrays, heads, width, size**-0.5, target, prefill, splits, sinks, sight)
 
 
 def attend(
@@ -57,7 +57,7 @@ def attend(
     heads: int,
     width: int,
     softmax_scale: float,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     splits: Splits | None,
     sinks: jax.Array | None = None,
@@ -72,11 +72,11 @@ def attend(
         jax.ShapeDtypeStruct((*lead, tiles * TILE), jnp.float32),
     ]
     whole = [jax.ShapeDtypeStruct((batch * width, heads * value_size), queries.dtype)]
-    job = Job(pages, splits, width, softmax_scale, backend, sight)
+    job = Job(pages, splits, width, softmax_scale, target, sight)
     results = mosaic.kernel(
         functools.partial(_prefill_body if prefill else _split_body, job),
         "prefill_attention" if prefill else "attention",
-        backend,
+        target,
         {"split": splits.blocks, "sequence": batch, "tile": kv_heads * tiles},
         out_type=whole if prefill else partials,
         scratch_types=[_scratch(job, size, prefill)],
@@ -85,7 +85,7 @@ def attend(
     if prefill:
         return results[0]
     arrays = (results[0], results[1], starts, gates, sinks)
-    return merge(*arrays, heads, width, pages, splits, backend, sight.whole_run)
+    return merge(*arrays, heads, width, pages, splits, target, sight.whole_run)
 
 
 def _scratch(job: Job, size: int, prefill: bool) -> Scratch:
@@ -107,7 +107,7 @@ def _scratch(job: Job, size: int, prefill: bool) -> Scratch:
 def _prefill_body(job: Job, inputs: Inputs, out_ref: Ref, scratch: Scratch) -> None:
     # The last sequences of a long prompt have the most pages, so they start first.
     sequence, size = inputs.queries.shape[0] - 1 - lax.axis_index("sequence"), job.pages.value_size
-    mosaic.wait_for_earlier_kernels(job.backend)
+    mosaic.wait_for_earlier_kernels(job.target)
 
     def run(walk: Walk) -> None:
         head, tokens = lax.axis_index("tile"), pl.ds(sequence * job.width, job.width)
@@ -129,8 +129,8 @@ def _split_body(
 ) -> None:
     sequence, block, splits = lax.axis_index("sequence"), lax.axis_index("split"), job.splits
     if inputs.queries.shape[2] <= TILE:
-        streaming.read_once(job.backend)
-    mosaic.wait_for_earlier_kernels(job.backend)
+        streaming.read_once(job.target)
+    mosaic.wait_for_earlier_kernels(job.target)
     start = inputs.starts[sequence]
 
     def run(walk: Walk) -> None:
@@ -144,8 +144,8 @@ def _split_body(
             plgpu.commit_smem()  # Nothing else shows that every warp has scored the last keys.
         staging[...] = out.astype(staging.dtype)
         plgpu.commit_smem()
-        target = out_ref.at[*place, pl.ds(walk.first_row, walk.rows)]
-        plgpu.copy_smem_to_gmem(staging.at[: walk.rows], target)
+        destination = out_ref.at[*place, pl.ds(walk.first_row, walk.rows)]
+        plgpu.copy_smem_to_gmem(staging.at[: walk.rows], destination)
         plgpu.wait_smem_to_gmem(0)
 
     def take(split: jax.Array) -> None:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import KV_FORMATS
 from pallas_kernels.kv_formats.decoders import DECODERS, Fp8, Int8
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool
+from pallas_kernels.target import Target
 
 
 class PlainPages:
@@ -32,7 +32,7 @@ class PlainPages:
     def scratch(self, stages: int) -> Any:
         return mosaic.swizzled((stages, *self.arrays[0].shape[1:]), jnp.bfloat16)
 
-    def targets(self, buffers: Any, stage: jax.Array) -> list[Ref]:
+    def destinations(self, buffers: Any, stage: jax.Array) -> list[Ref]:
         """Where one page and head of each of `arrays` lands."""
         return [buffers.at[stage]]
 
@@ -67,16 +67,16 @@ class Fp8LatentPages(LatentPages):
 
     decodes = True
 
-    def __init__(self, pool: Pool, rank: int, backend: Backend) -> None:
+    def __init__(self, pool: Pool, rank: int, target: Target) -> None:
         super().__init__(pool[0], rank)
-        self._decoder = Fp8(backend)
+        self._decoder = Fp8(target)
 
     def scratch(self, stages: int) -> Any:
         words = self.arrays[0].shape[-1]
         tile = mosaic.swizzled((PAGE_SIZE, 2 * words), jnp.bfloat16)
         return tile, mosaic.swizzled((stages, PAGE_SIZE, words), jnp.uint16, 64)
 
-    def targets(self, buffers: Any, stage: jax.Array) -> list[Ref]:
+    def destinations(self, buffers: Any, stage: jax.Array) -> list[Ref]:
         return [buffers[1].at[stage]]
 
     def keys(self, buffers: Any, stage: jax.Array) -> tuple[Ref, jax.Array | float]:
@@ -96,10 +96,10 @@ class PackedPages:
     decodes = True
     partial_dtype = jnp.bfloat16  # So that a split's result can leave through the idle key tile.
 
-    def __init__(self, pool: Pool, size: int, kv_dtype: str, backend: Backend) -> None:
+    def __init__(self, pool: Pool, size: int, kv_dtype: str, target: Target) -> None:
         self.value_size = size
-        self._sides = [[_Part(x.shape[2:], x.dtype, backend) for x in side] for side in pool]
-        self._keys, self._values = (DECODERS[type(c)](backend) for c in KV_FORMATS[kv_dtype])
+        self._sides = [[_Part(x.shape[2:], x.dtype, target) for x in side] for side in pool]
+        self._keys, self._values = (DECODERS[type(c)](target) for c in KV_FORMATS[kv_dtype])
         self.shares_work = not isinstance(self._keys, Int8)  # Its scores need the page's stage.
         parts = zip(jax.tree.leaves(pool), jax.tree.leaves(self._sides), strict=True)
         self.arrays = [array.reshape(-1, *part.copied_shape) for array, part in parts]
@@ -108,7 +108,7 @@ class PackedPages:
         tile = mosaic.swizzled((PAGE_SIZE, self.value_size), jnp.bfloat16)
         return [[tile, *(part.buffer(stages) for part in side)] for side in self._sides]
 
-    def targets(self, buffers: Any, stage: jax.Array) -> list[Ref]:
+    def destinations(self, buffers: Any, stage: jax.Array) -> list[Ref]:
         return [buffer.at[stage] for side in buffers for buffer in side[1:]]
 
     def keys(self, buffers: Any, stage: jax.Array) -> tuple[Ref, jax.Array | float]:
@@ -145,14 +145,14 @@ class _Part:
 
     shape: tuple[int, int]
     dtype: jnp.dtype
-    backend: Backend
+    target: Target
 
     @property
     def copied_shape(self) -> tuple[int, int]:
         """A copy's rows must be multiples of 16 bytes, which may take two tokens' codes."""
         rows, length = self.shape
         # The interpreter has no such rule, and cannot reshape a ref.
-        if length * self.dtype.itemsize % 16 == 0 or self.backend is Backend.INTERPRET:
+        if length * self.dtype.itemsize % 16 == 0 or self.target.interpret:
             return self.shape
         return rows // 2, length * 2
 

@@ -14,10 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import round_up
 from pallas_kernels.attention.pages import Pages
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats.codecs import ROTATED
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE
+from pallas_kernels.target import Target
 
 _PROCESSORS = 128  # An H100 has 132.
 _AT_ONCE = 16  # Splits that the merge holds in registers. It reads more only if they have pages.
@@ -91,7 +91,7 @@ def merge(
     width: int,
     pages: Pages,
     splits: Splits,
-    backend: Backend,
+    target: Target,
     whole_run: bool,
 ) -> jax.Array:
     """Weighs splits [B, J, splits, R, D] by their masses. A block a token and part of a head."""
@@ -110,7 +110,7 @@ def merge(
         sequence, offset, head = lax.div(token, width), lax.rem(token, width), lax.div(column, size)
         kv_head, row = lax.div(head, group), lax.rem(head, group) * width + offset
         mine = parts_ref.at[:, :, :, :, pl.ds(lax.rem(column, size), piece)]
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         last = splits.last(starts_ref[sequence] + (width - 1 if whole_run else offset))
 
         def gather(first: Any) -> _Sums:
@@ -130,10 +130,10 @@ def merge(
         out = gated(out, gates_ref, token, column + (head + 1) * size, _ONE_WARP)
         out_ref[token, pl.ds(column, piece)] = out.astype(out_ref.dtype)
 
-    rows = round_up(batch * width, backend.row_multiple)
+    rows = round_up(batch * width, target.row_multiple)
     out_type = jax.ShapeDtypeStruct((rows, heads * size), jnp.bfloat16)
     grid = {"token": batch * width, "part": heads * size // piece}
-    run = mosaic.kernel(body, "attention_merge", backend, grid, out_type=out_type)
+    run = mosaic.kernel(body, "attention_merge", target, grid, out_type=out_type)
     return run(parts, log_masses, starts, gates, sinks)
 
 

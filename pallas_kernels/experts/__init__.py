@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.arrays import rounded, spread
-from pallas_kernels.backend import Backend
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import dispatch, tile_rows
+from pallas_kernels.matmul import choose_matmul
+from pallas_kernels.target import Target
 from pallas_kernels.weights import Experts
 
 
-@functools.partial(jax.jit, static_argnames=("sets", "backend", "prefill"))
+@functools.partial(jax.jit, static_argnames=("sets", "target", "prefill"))
 def mix_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -22,7 +23,7 @@ def mix_experts(
     inner_places: jax.Array | None = None,
     *,
     sets: int = 1,
-    backend: Backend,
+    target: Target,
     prefill: bool,
 ) -> jax.Array:
     """The sum of each token's experts times their shares, in the order given: float32 [M, N].
@@ -33,18 +34,19 @@ def mix_experts(
     inner_places for `spread`, between those and `down`
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
     """
-    rows = tile_rows(ids.size, sets * down.count, backend, prefill)
-    gather = sets > 1 and backend is Backend.PORTABLE  # Its loop needs the unused tiles last.
+    rows = tile_rows(ids.size, sets * down.count, target, prefill)
+    on_kernel = choose_matmul(target).kernel
+    gather = sets > 1 and not on_kernel  # The reference needs unused tiles last.
     tiles, owners, places = dispatch(x, ids, down.count, rows, gather, some_absent=sets > 1)
-    if backend is Backend.PORTABLE:
+    if not on_kernel:
         out = reference.through_experts(tiles, first, down, inner_places, owners, rows, prefill)
     else:
         from pallas_kernels.matmul.kernel import grouped_matmul
 
-        inner = grouped_matmul(tiles, first, owners, rows, True, backend)
+        inner = grouped_matmul(tiles, first, owners, rows, True, target)
         if inner_places is not None:
             inner = spread(inner[:, : first[0].shape[0]], inner_places)
-        out = grouped_matmul(inner, (down,), owners, rows, False, backend)
+        out = grouped_matmul(inner, (down,), owners, rows, False, target)
     terms = [
         rounded(out.at[place].get(mode="clip")[:, : down.shape[0]] * share[:, None])
         for place, share in zip(places.T, shares.T, strict=True)

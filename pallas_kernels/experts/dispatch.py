@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.arrays import pad_to
-from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import choose_matmul
+from pallas_kernels.target import Target
 
 
-def tile_rows(assignments: int, experts: int, backend: Backend, prefill: bool) -> int:
-    if backend is Backend.PORTABLE:  # XLA's bits may follow the tile's shape, so it is fixed.
+def tile_rows(assignments: int, experts: int, target: Target, prefill: bool) -> int:
+    if not choose_matmul(target).kernel:
+        # XLA's bits may follow the tile's shape, so it is fixed.
         return 32 if prefill else 2
     usual = 1.5 * assignments / experts  # Experts are not equally popular.
     return next((rows for rows in (8, 16, 32, 64) if usual <= rows), 128)

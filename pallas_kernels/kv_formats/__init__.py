@@ -13,14 +13,13 @@ KV_FORMATS: dict[str, tuple[Codec, Codec]] = {
 }
 
 
-def why_no_kv_format(kv_dtype: str, head_dim: int) -> str | None:
-    """The reason that this format cannot hold heads of this size, if there is one."""
+def check_kv_format(kv_dtype: str, head_dim: int) -> None:
+    """Raises a ValueError if this format cannot hold heads of this size."""
     if kv_dtype not in KV_FORMATS:
-        return f"the packed KV formats are {', '.join(KV_FORMATS)}, not {kv_dtype}"
+        raise ValueError(f"the packed KV formats are {', '.join(KV_FORMATS)}, not {kv_dtype}")
     if head_dim % 2:
-        return f"{kv_dtype} needs an even head size, not {head_dim}"
+        raise ValueError(f"{kv_dtype} needs an even head size, not {head_dim}")
     rotates = isinstance(KV_FORMATS[kv_dtype][1], Rotated3)
     if rotates and head_dim % ROTATED and head_dim not in (8, 16, 32, 64):
         sizes = f"8, 16, 32, 64 or a multiple of {ROTATED}"
-        return f"{kv_dtype} needs a head size of {sizes}, not {head_dim}"
-    return None
+        raise ValueError(f"{kv_dtype} needs a head size of {sizes}, not {head_dim}")

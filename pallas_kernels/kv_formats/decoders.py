@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import codecs, registers
 from pallas_kernels.kv_formats.registers import columns
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
+from pallas_kernels.target import Target
 
 
 class Decoder(abc.ABC):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, target: Target) -> None:
+        self._target = target
 
     @abc.abstractmethod
     def tile(self, parts: list[Ref], written: jax.Array | None) -> jax.Array:
@@ -32,7 +32,7 @@ class Decoder(abc.ABC):
 
     def _bytes(self, convert: Any, words: Ref) -> jax.Array:
         loaded = plgpu.load(words, layout=WGMMA)
-        return jnp.concatenate([convert(loaded, byte, self._backend) for byte in (0, 1)], axis=1)
+        return jnp.concatenate([convert(loaded, byte, self._target) for byte in (0, 1)], axis=1)
 
 
 class Fp8(Decoder):
@@ -70,13 +70,13 @@ class Rotated3(Decoder):
             for run in columns(block, 3 * shape[1]):
                 *numbers, signs = columns(run, shape[1])
                 strips += [
-                    registers.signed_level(numbers[i // 4], signs, levels, i, self._backend)
+                    registers.signed_level(numbers[i // 4], signs, levels, i, self._target)
                     for i in range(8)
                 ]
         return jnp.concatenate(strips, axis=1)
 
     def restore(self, x: jax.Array, layout: Any) -> jax.Array:
-        return registers.hadamard(x, layout, self._backend)
+        return registers.hadamard(x, layout, self._target)
 
 
 DECODERS: dict[type[codecs.Codec], type[Decoder]] = {

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import codecs, registers
 from pallas_kernels.kv_formats.registers import columns
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.target import Target
 
 _Encoded = tuple[jax.Array, Any, list[jax.Array]]  # Codes [T, n], their layout, and scales [T].
 
@@ -27,22 +27,20 @@ def row_layout(tokens: int, lanes: int = 32) -> Any:
     return plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(*spare, -2), vector_dim=-1)
 
 
-def store(
-    codec: codecs.Codec, x: jax.Array, parts: list[Ref], spare: Ref, backend: Backend
-) -> None:
+def store(codec: codecs.Codec, x: jax.Array, parts: list[Ref], spare: Ref, target: Target) -> None:
     """Writes float32 x [T, D] as codes [T, n] and any scales [m, T]. `spare` is int32 like x."""
-    codes, layout, scales = _ENCODERS[type(codec)](codec.saturate(x), spare, backend)
-    registers.store(parts[0], codes.astype(parts[0].dtype), layout, backend)
+    codes, layout, scales = _ENCODERS[type(codec)](codec.saturate(x), spare, target)
+    registers.store(parts[0], codes.astype(parts[0].dtype), layout, target)
     per_row = row_layout(len(x)).reduce(1)
     for index, scale in enumerate(scales):
-        registers.store(parts[1].at[index], scale.astype(parts[1].dtype), per_row, backend)
+        registers.store(parts[1].at[index], scale.astype(parts[1].dtype), per_row, target)
 
 
-def _fp8(x: jax.Array, spare: Ref, backend: Backend) -> _Encoded:
+def _fp8(x: jax.Array, spare: Ref, target: Target) -> _Encoded:
     return codecs.paired(codecs.e4m3_codes(x)), row_layout(len(x)), []
 
 
-def _block_float(x: jax.Array, spare: Ref, backend: Backend) -> _Encoded:
+def _block_float(x: jax.Array, spare: Ref, target: Target) -> _Encoded:
     layout, largest, shared = row_layout(len(x)), [], []
     first = plgpu.broadcasted_iota(jnp.int32, (len(x), 32), 1, layout=layout) < codecs.BLOCK
     for fields in columns(codecs.exponent_fields(x), 32):  # A warp spans two blocks.
@@ -52,15 +50,15 @@ def _block_float(x: jax.Array, spare: Ref, backend: Backend) -> _Encoded:
     return codecs.paired(codecs.block_codes(x, jnp.concatenate(shared, axis=1))), layout, largest
 
 
-def _int8(x: jax.Array, spare: Ref, backend: Backend) -> _Encoded:
+def _int8(x: jax.Array, spare: Ref, target: Target) -> _Encoded:
     scale = codecs.half_bits(jnp.abs(x).max(axis=1) * (1 / 127))
     codes = codecs.scaled_codes(x, _spread(codecs.half_values(scale), x))
     return codecs.paired(codes), row_layout(len(x)), [scale]
 
 
-def _rotated3(x: jax.Array, spare: Ref, backend: Backend) -> _Encoded:
+def _rotated3(x: jax.Array, spare: Ref, target: Target) -> _Encoded:
     size, codes, scales = min(x.shape[1], codecs.ROTATED), [], []
-    for y in columns(registers.hadamard(x, row_layout(len(x)), backend), size):
+    for y in columns(registers.hadamard(x, row_layout(len(x)), target), size):
         scales.append(codecs.half_bits(jnp.sqrt((y * y).sum(axis=1) * (1 / size))))
         codes.append(codecs.level_codes(y, _spread(codecs.half_values(scales[-1]), y)))
     # A byte gathers codes from several lanes, so they are dealt out again, a strip at a time.
@@ -77,7 +75,7 @@ def _spread(per_row: jax.Array, like: jax.Array) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, like.shape, [0]), row_layout(len(like)))
 
 
-_ENCODERS: dict[type[codecs.Codec], Callable[[jax.Array, Ref, Backend], _Encoded]] = {
+_ENCODERS: dict[type[codecs.Codec], Callable[[jax.Array, Ref, Target], _Encoded]] = {
     codecs.Fp8: _fp8,
     codecs.BlockFloat: _block_float,
     codecs.Int8: _int8,

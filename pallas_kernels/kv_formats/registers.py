@@ -11,17 +11,17 @@ from jax._src.lib.mlir import ir
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import codecs
 from pallas_kernels.mosaic import WGMMA
+from pallas_kernels.target import Target
 
 # Selectors that extend each word's low or high byte to 16 bits by copying its sign.
 _SIGN_EXTEND = (0xA280, 0xB391)
 
 
-def e4m3(words: jax.Array, byte: int, backend: Backend) -> jax.Array:
+def e4m3(words: jax.Array, byte: int, target: Target) -> jax.Array:
     """One byte of each word, from E4M3 to bfloat16."""
-    if backend is Backend.INTERPRET:
+    if target.interpret:
         return codecs.e4m3_values(_byte(words, byte)).astype(jnp.bfloat16)
     return _assemble(
         words,
@@ -33,9 +33,9 @@ def e4m3(words: jax.Array, byte: int, backend: Backend) -> jax.Array:
     )
 
 
-def sixty_fourths(words: jax.Array, byte: int, backend: Backend) -> jax.Array:
+def sixty_fourths(words: jax.Array, byte: int, target: Target) -> jax.Array:
     """One byte of each word, from a sign and a magnitude m to the bfloat16 of m / 64."""
-    if backend is Backend.INTERPRET:
+    if target.interpret:
         return (codecs.integer_values(_byte(words, byte)) / 64).astype(jnp.bfloat16)
     return _assemble(
         words,
@@ -47,11 +47,11 @@ def sixty_fourths(words: jax.Array, byte: int, backend: Backend) -> jax.Array:
 
 
 def signed_level(
-    numbers: jax.Array, signs: jax.Array, levels: list[jax.Array], strip: int, backend: Backend
+    numbers: jax.Array, signs: jax.Array, levels: list[jax.Array], strip: int, target: Target
 ) -> jax.Array:
     """A strip of `Rotated3`, from its bytes as uint16. The four levels are constant along rows."""
     shift = 2 * (strip % 4)
-    if backend is Backend.INTERPRET:
+    if target.interpret:
         x = lax.select_n(numbers.astype(jnp.int32) >> shift & 3, *levels)
         return jnp.where(signs >> strip & 1, -x, x)
     return _assemble(
@@ -68,14 +68,14 @@ def signed_level(
     )
 
 
-def hadamard(x: jax.Array, layout: Any, backend: Backend) -> jax.Array:
+def hadamard(x: jax.Array, layout: Any, target: Target) -> jax.Array:
     """`Rotated3`'s rotation of float32 rows. In `layout`, a row must lie in adjacent lanes."""
     size, axis = min(x.shape[-1], codecs.ROTATED), x.ndim - 1
     tile = layout.to_mgpu().base_tile_shape[-1]
     column = plgpu.broadcasted_iota(jnp.int32, x.shape, axis, layout=layout)
     for distance in (1 << bit for bit in range(size.bit_length() - 1)):
         if distance < tile:
-            other = partner(x, distance, layout, backend)
+            other = partner(x, distance, layout, target)
             x = jnp.where(column & distance == 0, x + other, other - x)
         else:
             pairs = [columns(pair, distance) for pair in columns(x, 2 * distance)]
@@ -88,15 +88,15 @@ def columns(x: jax.Array, width: int) -> list[jax.Array]:
     return [x[..., i : i + width] for i in range(0, x.shape[-1], width)]
 
 
-def store(ref: Any, x: jax.Array, layout: Any, backend: Backend) -> None:
+def store(ref: Any, x: jax.Array, layout: Any, target: Target) -> None:
     """A store to global memory that need not fill whole sectors, as jax 0.12's own must."""
-    if backend is Backend.INTERPRET:
+    if target.interpret:
         ref[...] = x
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
-    def write(_: Any, target: Any, fragments: Any) -> None:
-        fragments.store_untiled(target, optimized=False)
+    def write(_: Any, destination: Any, fragments: Any) -> None:
+        fragments.store_untiled(destination, optimized=False)
 
     write(ref, x)
 
@@ -105,9 +105,9 @@ def _byte(words: jax.Array, byte: int) -> jax.Array:
     return words.astype(jnp.int32) >> 8 * byte & 0xFF
 
 
-def partner(x: jax.Array, distance: int, layout: Any, backend: Backend) -> jax.Array:
+def partner(x: jax.Array, distance: int, layout: Any, target: Target) -> jax.Array:
     """Column c takes the value of column c ^ distance, which is in the same tile."""
-    if backend is Backend.INTERPRET:
+    if target.interpret:
         return jnp.flip(x.reshape(-1, 2, distance), axis=1).reshape(x.shape)
     length = layout.to_mgpu().vector_length
 

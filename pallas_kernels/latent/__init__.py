@@ -12,24 +12,31 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.arrays import pad_to
-from pallas_kernels.backend import Backend
 from pallas_kernels.latent import reference
-from pallas_kernels.matmul import total
+from pallas_kernels.matmul import choose_matmul, total
 from pallas_kernels.pool import Pool, check_format, query_rows
+from pallas_kernels.target import Choice, Target
 from pallas_kernels.weights import Experts
 
 
-def why_no_latent_kernels(query_rank: int, kv_rank: int, rotary_dims: int) -> str | None:
-    if query_rank % 128 or kv_rank != 256 or rotary_dims != 64:
-        return (
-            "the latent kernels take a query rank in 128s, a latent of 256, and 64 rotary "
-            f"values, not {query_rank}, {kv_rank} and {rotary_dims}"
-        )
-    return None
+def choose_latent_attention(target: Target, kv_rank: int, rotary_dims: int) -> Choice:
+    sizes = f"{kv_rank} and {rotary_dims}"
+    reason = f"the latent kernels take a latent of 256 and 64 rotary values, not {sizes}"
+    return target.choose(
+        "latent_attention", None if (kv_rank, rotary_dims) == (256, 64) else reason
+    )
+
+
+def choose_latent_store(target: Target, query_rank: int, kv_rank: int, rotary_dims: int) -> Choice:
+    """The kernel and the reference write the same layout, so attention's kernel reads either."""
+    reason = choose_latent_attention(target, kv_rank, rotary_dims).reason
+    if reason is None and query_rank % 128:
+        reason = f"the kernel takes a query rank that is a multiple of 128, not {query_rank}"
+    return target.choose("latent_store", reason)
 
 
 @functools.partial(
-    jax.jit, static_argnames=("rank", "eps", "dtype", "backend", "prefill", "kv_dtype")
+    jax.jit, static_argnames=("rank", "eps", "dtype", "target", "prefill", "kv_dtype")
 )
 def latent_store(
     ranks: jax.Array,
@@ -42,7 +49,7 @@ def latent_store(
     rank: int,
     eps: float,
     dtype: str,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str | None = None,
 ) -> tuple[jax.Array, Pool]:
@@ -56,14 +63,14 @@ def latent_store(
     """
     check_format(pool, kv_dtype, scales)
     arrays = (ranks, norms, rotation, pool, places, scales)
-    if backend is Backend.PORTABLE:
+    if not choose_latent_store(target, len(norms) - rank, rank, rotation.shape[1] // 2).kernel:
         return reference.latent_store(*arrays, rank, eps, dtype, prefill)
     from pallas_kernels.latent import kernel
 
-    return kernel.latent_store(*arrays, rank, eps, backend)
+    return kernel.latent_store(*arrays, rank, eps, target)
 
 
-@functools.partial(jax.jit, static_argnames=("width", "dtype", "backend", "prefill", "kv_dtype"))
+@functools.partial(jax.jit, static_argnames=("width", "dtype", "target", "prefill", "kv_dtype"))
 def latent_attention(
     queries: jax.Array,
     gains: jax.Array,
@@ -76,7 +83,7 @@ def latent_attention(
     *,
     width: int,
     dtype: str,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str | None = None,
 ) -> jax.Array:
@@ -89,17 +96,19 @@ def latent_attention(
     The others are as for `latent_store` and `paged_attention`, and so is the rule on bits.
     """
     check_format(pool, kv_dtype, scales)
-    if backend is Backend.PORTABLE:
-        product = functools.partial(reference.head_products, prefill=prefill)
-        attend = functools.partial(reference.attend, prefill=prefill)
-    else:
-        from pallas_kernels.latent import kernel
-
-        product = functools.partial(kernel.head_products, backend=backend)
-        attend = functools.partial(kernel.attend, backend=backend, prefill=prefill)
-
     (keys, values), rows, batch = weights, queries.shape[1], len(starts)
     heads, (rank, plain), tokens = keys.count, keys.shape, batch * width
+    product = functools.partial(reference.head_products, prefill=prefill)
+    attend = functools.partial(reference.attend, prefill=prefill)
+    if choose_matmul(target).kernel:
+        from pallas_kernels.latent import kernel
+
+        product = functools.partial(kernel.head_products, target=target)
+    if choose_latent_attention(target, rank, rotation.shape[1] // 2).kernel:
+        from pallas_kernels.latent import kernel
+
+        attend = functools.partial(kernel.attend, target=target, prefill=prefill)
+
     q = total(queries)[:tokens].reshape(tokens, heads, -1).swapaxes(0, 1)
     parts = (
         product(q[..., :plain].astype(dtype), keys),

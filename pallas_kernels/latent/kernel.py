@@ -14,13 +14,13 @@ from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.attention import kernel as attention
 from pallas_kernels.attention.pages import Fp8LatentPages, LatentPages
 from pallas_kernels.attention.splits import Splits
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import encoders, registers
 from pallas_kernels.kv_formats.codecs import Fp8
 from pallas_kernels.matmul.kernel import grouped_matmul
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool, storable
 from pallas_kernels.rope.kernel import across_rows
+from pallas_kernels.target import Target
 from pallas_kernels.weights import Experts
 
 _ROW = encoders.row_layout(1)
@@ -35,7 +35,7 @@ def latent_store(
     scales: jax.Array | None,
     rank: int,
     eps: float,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, Pool]:
     """Two blocks a token: one for its query, and one for its row of the pool."""
     rows, query_rank = ranks.shape[1], len(norms) - rank
@@ -44,7 +44,7 @@ def latent_store(
     def body(inputs: list[Ref], query_ref: Ref) -> None:
         ranks_ref, norms_ref, rotation_ref, places_ref, scales_ref = inputs
         row, part = lax.axis_index("row"), lax.axis_index("part")
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
 
         @pl.when(part == 0)
         def _() -> None:
@@ -54,17 +54,19 @@ def latent_store(
         @pl.when((part == 1) & (row < places.size))
         def _() -> None:
             place = places_ref[row]
-            entry = _entry(ranks_ref, norms_ref, rotation_ref, pl.ds(row, 1), rank, eps, backend)
+            entry = _entry(ranks_ref, norms_ref, rotation_ref, pl.ds(row, 1), rank, eps, target)
             (pool_ref,) = jax.tree.leaves(pool_refs)
-            target = pool_ref.at[lax.div(place, PAGE_SIZE), pl.ds(lax.rem(place, PAGE_SIZE), 1)]
+            destination = pool_ref.at[
+                lax.div(place, PAGE_SIZE), pl.ds(lax.rem(place, PAGE_SIZE), 1)
+            ]
             if isinstance(pool, tuple):
                 entry = entry if scales_ref is None else entry / scales_ref[0]
-                encoders.store(Fp8(), entry, [target], None, backend)
+                encoders.store(Fp8(), entry, [destination], None, target)
             else:
-                registers.store(target, entry.astype(target.dtype), _ROW, backend)
+                registers.store(destination, entry.astype(destination.dtype), _ROW, target)
 
     out_type = jax.ShapeDtypeStruct((rows, query_rank), jnp.bfloat16)
-    run = mosaic.kernel(body, "latent_store", backend, {"row": rows, "part": 2}, out_type=out_type)
+    run = mosaic.kernel(body, "latent_store", target, {"row": rows, "part": 2}, out_type=out_type)
     queries = run([ranks, norms, rotation, places.reshape(-1), scales])
     return queries, jax.tree.map(mosaic.freeze, pool_refs)
 
@@ -85,7 +87,7 @@ def _entry(
     row: Any,
     rank: int,
     eps: float,
-    backend: Backend,
+    target: Target,
 ) -> jax.Array:
     """float32 [1, C + T]: a token's normalised latent, and its rotated key."""
     (end,), rotary = norms_ref.shape, rotation_ref.shape[1] // 2
@@ -97,7 +99,7 @@ def _entry(
     factor = lax.rsqrt((latent * latent).sum(axis=1) * (1 / rank) + eps)
     latent *= lax.broadcast_in_dim(factor, latent.shape, [0])
     latent *= across_rows(norms_ref.at[pl.ds(end - rank, rank)], 1)
-    key = key * cos + registers.partner(key, 1, _ROW, backend) * sin
+    key = key * cos + registers.partner(key, 1, _ROW, target) * sin
     return jnp.concatenate([storable(latent), key], axis=1)
 
 
@@ -106,13 +108,13 @@ def _total(ranks_ref: Ref, row: Any, columns: Any, layout: Any) -> jax.Array:
     return functools.reduce(jnp.add, (plgpu.load(p, layout=layout, optimized=False) for p in parts))
 
 
-def head_products(x: jax.Array, weights: Experts, backend: Backend) -> jax.Array:
+def head_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
     """x [H, M, K], each head times its own matrix -> float32 [H, M, N]"""
     heads, tokens, inputs = x.shape
     rows = next((rows for rows in (8, 16, 32, 64) if tokens <= rows), 128)
     x = pad_to(x, round_up(tokens, rows), inputs)
     owners = jnp.arange(heads).repeat(x.shape[1] // rows)
-    out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, backend)
+    out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, target)
     return out.reshape(*x.shape[:2], -1)[:, :tokens, : weights.shape[0]]
 
 
@@ -125,12 +127,12 @@ def attend(
     heads: int,
     width: int,
     rank: int,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     splits: Splits | None = None,
 ) -> jax.Array:
     """Scaled queries [B, 1, R, C + T] -> [M, H * C]"""
     packed = isinstance(pool, tuple)
-    pages = Fp8LatentPages(pool, rank, backend) if packed else LatentPages(pool, rank)
+    pages = Fp8LatentPages(pool, rank, target) if packed else LatentPages(pool, rank)
     arrays = (queries, pages, table, starts, scales, None)
-    return attention.attend(*arrays, heads, width, 1.0, backend, prefill, splits)
+    return attention.attend(*arrays, heads, width, 1.0, target, prefill, splits)

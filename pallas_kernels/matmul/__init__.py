@@ -5,14 +5,19 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import cpu, reference
+from pallas_kernels.target import Choice, Target
 from pallas_kernels.weights import Stacked, Transposed, Weight
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "prefill", "spare_columns"))
+def choose_matmul(target: Target) -> Choice:
+    """One choice for every product, experts' included, because `pack` lays weights out for it."""
+    return target.choose("matmul")
+
+
+@functools.partial(jax.jit, static_argnames=("target", "prefill", "spare_columns"))
 def matmul(
-    x: jax.Array, weight: Weight, *, backend: Backend, prefill: bool, spare_columns: bool = False
+    x: jax.Array, weight: Weight, *, target: Target, prefill: bool, spare_columns: bool = False
 ) -> jax.Array:
     """x [M, K] times the weight's transpose, as float32 partial sums [S, M, N].
 
@@ -22,34 +27,34 @@ def matmul(
 
     With `spare_columns`, zeros may follow the N outputs, which saves the copy that cuts them off.
     """
-    if backend is Backend.PORTABLE:
+    if not choose_matmul(target).kernel:
         return portable_product(x, weight, prefill)[None]
     from pallas_kernels.matmul import kernel
 
-    partials = kernel.matmul(x, (weight,), backend, prefill)
+    partials = kernel.matmul(x, (weight,), target, prefill)
     return partials if spare_columns else partials[..., : weight.shape[0]]
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "prefill"))
+@functools.partial(jax.jit, static_argnames=("target", "prefill"))
 def gated_matmul(
-    x: jax.Array, gate: Weight, up: Weight, *, backend: Backend, prefill: bool
+    x: jax.Array, gate: Weight, up: Weight, *, target: Target, prefill: bool
 ) -> jax.Array:
     """silu(x gate^T) * (x up^T): [M, N] in x's dtype."""
-    if backend is Backend.PORTABLE:
+    if not choose_matmul(target).kernel:
         return portable_activation(x, (gate, up), prefill)
     from pallas_kernels.matmul import kernel
 
-    return kernel.matmul(x, (gate, up), backend, prefill)[0, :, : up.shape[0]]
+    return kernel.matmul(x, (gate, up), target, prefill)[0, :, : up.shape[0]]
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "prefill"))
-def squared_matmul(x: jax.Array, up: Weight, *, backend: Backend, prefill: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("target", "prefill"))
+def squared_matmul(x: jax.Array, up: Weight, *, target: Target, prefill: bool) -> jax.Array:
     """relu(x up^T) ** 2: [M, N] in x's dtype."""
-    if backend is Backend.PORTABLE:
+    if not choose_matmul(target).kernel:
         return portable_activation(x, (up,), prefill)
     from pallas_kernels.matmul import kernel
 
-    return kernel.matmul(x, (up,), backend, prefill, activate=True)[0, :, : up.shape[0]]
+    return kernel.matmul(x, (up,), target, prefill, activate=True)[0, :, : up.shape[0]]
 
 
 def portable_activation(x: jax.Array, weights: tuple[Weight, ...], prefill: bool) -> jax.Array:

@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.formats.planes import PANEL
 from pallas_kernels.matmul.feeds import Feed, feed_for
 from pallas_kernels.matmul.tiles import Tiles, split_unit
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.target import Target
 from pallas_kernels.weights import Matrix
 
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
@@ -37,7 +37,7 @@ class Block:
     """What a block has, whichever matrix it reads. Its grid axes are "m", "n" and "split"."""
 
     tiles: Tiles
-    backend: Backend
+    target: Target
     x_ref: Ref
     table_ref: Ref | None
     out_ref: Ref  # float32 for partial sums, or bfloat16 for their activation.
@@ -73,7 +73,7 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
     The buffers are scoped, so a stack needs the shared memory of its widest part only.
     """
     tiles = block.tiles
-    feeds = [feed_for(matrix, block.backend) for matrix in matrices]
+    feeds = [feed_for(matrix, block.target) for matrix in matrices]
     indices = [lax.axis_index("n") * tiles.panels + i for i in range(tiles.panels)]
 
     def run(buffers: list[Ref], lookups: list[list[Ref]]) -> None:
@@ -116,15 +116,15 @@ def _store(block: Block, indices: list[jax.Array], sums: list[jax.Array]) -> Non
     """Each panel has one sum, or a gate's and then an up's."""
     rows = pl.ds(lax.axis_index("m") * block.tiles.rows, block.tiles.rows)
     out, idle = block.out_ref.at[lax.axis_index("split"), rows], block.pipelines[0].x_smem
-    targets = [out.at[:, pl.ds(index * PANEL, PANEL)] for index in indices]
-    if len(sums) > len(targets):
+    destinations = [out.at[:, pl.ds(index * PANEL, PANEL)] for index in indices]
+    if len(sums) > len(destinations):
         pairs = zip(sums[::2], sums[1::2], strict=True)
-        _store_narrow(targets, [g / (1 + jnp.exp(-g)) * up for g, up in pairs], idle)
+        _store_narrow(destinations, [g / (1 + jnp.exp(-g)) * up for g, up in pairs], idle)
     elif out.dtype != jnp.float32:
-        _store_narrow(targets, [jnp.maximum(x, 0.0) * x for x in sums], idle)
+        _store_narrow(destinations, [jnp.maximum(x, 0.0) * x for x in sums], idle)
     else:
-        for target, value in zip(targets, sums, strict=True):
-            target.T[...] = plgpu.layout_cast(value, _TRANSPOSED)
+        for destination, value in zip(destinations, sums, strict=True):
+            destination.T[...] = plgpu.layout_cast(value, _TRANSPOSED)
 
 
 def _multiply(
@@ -175,7 +175,7 @@ def _multiply(
     if table is not None:
         mosaic.fetch_run(block.table_ref, table, table_arrived)
     pl.loop(0, ahead)(lambda step: fetch_weights(step, step))
-    mosaic.wait_for_earlier_kernels(block.backend)
+    mosaic.wait_for_earlier_kernels(block.target)
     pl.loop(0, ahead)(lambda step: fetch_rows(step, step))
     factors = [panel.feed.factor(panel.refs, panel.index) for panel in panels]
     if table is not None:
@@ -190,15 +190,15 @@ def _scaled(sums: jax.Array, factor: jax.Array | float | None) -> jax.Array:
     return sums if factor is None else sums * factor
 
 
-def _store_narrow(targets: list[Ref], values: list[jax.Array], x_smem: Ref) -> None:
+def _store_narrow(destinations: list[Ref], values: list[jax.Array], x_smem: Ref) -> None:
     """Goes through the idle stages: from registers, 16-bit stores would fill half sectors."""
     plgpu.commit_smem()
-    for stage, (target, value) in enumerate(zip(targets, values, strict=True)):
+    for stage, (destination, value) in enumerate(zip(destinations, values, strict=True)):
         staging = x_smem.at[stage, :, :PANEL]
-        staging.T[...] = plgpu.layout_cast(value.astype(target.dtype), _TRANSPOSED)
+        staging.T[...] = plgpu.layout_cast(value.astype(destination.dtype), _TRANSPOSED)
         plgpu.commit_smem()
         for row in range(0, staging.shape[0], 8):  # Only eight rows of it are contiguous.
-            plgpu.copy_smem_to_gmem(staging.at[pl.ds(row, 8)], target.at[pl.ds(row, 8)])
+            plgpu.copy_smem_to_gmem(staging.at[pl.ds(row, 8)], destination.at[pl.ds(row, 8)])
     plgpu.wait_smem_to_gmem(0)
 
 

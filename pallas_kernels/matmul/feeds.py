@@ -12,11 +12,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.formats.layouts import LAYOUTS, iq2_xxs_grid
 from pallas_kernels.formats.planes import PANEL, STRIP
 from pallas_kernels.matmul import decoders
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, swizzled
+from pallas_kernels.target import Target
 from pallas_kernels.weights import Dense, Matrix, Packed
 
 
@@ -39,8 +39,8 @@ class DenseFeed:
 
 
 class PackedFeed:
-    def __init__(self, format: str, backend: Backend) -> None:
-        self._format, self._layout, self._backend = format, LAYOUTS[format], backend
+    def __init__(self, format: str, target: Target) -> None:
+        self._format, self._layout, self._target = format, LAYOUTS[format], target
         self.table = _iq2_xxs_table() if format == "iq2_xxs" else None
 
     def buffer(self, stages: int, depth: int) -> Any:
@@ -66,7 +66,7 @@ class PackedFeed:
                 refs[1] = stage.at[pl.ds(shared, layout.shared_words)]
             if table is not None:
                 refs[2] = table
-            yield (self._interpret if self._backend is Backend.INTERPRET else self._decode)(*refs)
+            yield (self._interpret if self._target.interpret else self._decode)(*refs)
 
     def factor(self, refs: Packed, panel: jax.Array) -> jax.Array | float:
         if refs.gain is None:
@@ -103,9 +103,9 @@ class PackedFeed:
 Feed = DenseFeed | PackedFeed
 
 
-def feed_for(weight: Matrix, backend: Backend) -> Feed:
+def feed_for(weight: Matrix, target: Target) -> Feed:
     if isinstance(weight, Packed):
-        return PackedFeed(weight.format, backend)
+        return PackedFeed(weight.format, target)
     if isinstance(weight, Dense):
         return DenseFeed()
     raise TypeError(f"the kernel cannot read a {type(weight).__name__} weight")

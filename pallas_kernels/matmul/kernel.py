@@ -13,12 +13,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic, streaming
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.formats.planes import PANEL
 from pallas_kernels.matmul.block import Block, run_block, scratch_for
 from pallas_kernels.matmul.feeds import feed_for
 from pallas_kernels.matmul.tiles import Product, Tiles, choose
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN, Experts, Matrix, Packed, Stacked, Weight
 
 _Segment = tuple[Matrix, ...]  # A run of outputs: from one matrix, or from a gate and an up one.
@@ -27,7 +27,7 @@ _Segment = tuple[Matrix, ...]  # A run of outputs: from one matrix, or from a ga
 def matmul(
     x: jax.Array,
     weights: tuple[Weight, ...],
-    backend: Backend,
+    target: Target,
     prefill: bool,
     tiles: Tiles | None = None,
     activate: bool = False,
@@ -41,7 +41,7 @@ def matmul(
     tiles = tiles or choose(product)
     if not tiles.fused:
         both = Stacked(sum(map(_parts, weights), ()))
-        partials = matmul(x, (both,), backend, prefill, dataclasses.replace(tiles, fused=True))
+        partials = matmul(x, (both,), target, prefill, dataclasses.replace(tiles, fused=True))
         sums = functools.reduce(jnp.add, list(partials[..., : both.shape[0]]))
         opened, values = jnp.split(sums, 2, axis=1)
         return (jax.nn.silu(opened) * values).astype(x.dtype)[None]
@@ -56,7 +56,7 @@ def matmul(
             run = functools.partial(run_block, block, matrices, -start // PANEL)
             run() if len(segments) == 1 else pl.when((first >= start) & (first < end))(run)
 
-    out = _launch(work, x, segments, None, product, tiles, backend)
+    out = _launch(work, x, segments, None, product, tiles, target)
     if starts[-1] == sum(sizes[:-1]):
         return out[:, :rows]
     runs = [out[:, :rows, start : start + size] for start, size in zip(starts, sizes, strict=True)]
@@ -69,7 +69,7 @@ def grouped_matmul(
     owners: jax.Array,
     rows: int,
     activate: bool,
-    backend: Backend,
+    target: Target,
     tiles: Tiles | None = None,
 ) -> jax.Array:
     """Tile t of `rows` rows times expert `owners[t]`: [T * rows, N], with N left padded.
@@ -81,12 +81,12 @@ def grouped_matmul(
     segments, panels = [tuple(map(_flattened, matrices))], product.outputs // PANEL
 
     def work(block: Block, segments: list[_Segment], owners_ref: Ref) -> None:
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         owner = owners_ref[lax.axis_index("m")]
         pl.when(owner >= 0)(lambda: run_block(block, segments[0], owner * panels))
 
     x, tiles = pad_to(x, product.inputs), tiles or choose(product)
-    return _launch(work, x, segments, owners, product, tiles, backend)[0]
+    return _launch(work, x, segments, owners, product, tiles, target)[0]
 
 
 def _launch(
@@ -96,22 +96,22 @@ def _launch(
     owners: jax.Array | None,
     product: Product,
     tiles: Tiles,
-    backend: Backend,
+    target: Target,
 ) -> jax.Array:
     def body(x_ref: Ref, refs: list[_Segment], owners_ref: Ref, *others: Any) -> None:
         if product.rows <= (8 if product.experts else tiles.rows):  # No other block reads the same.
-            streaming.read_once(backend, runs_only=True)
-        work(Block(tiles, backend, x_ref, *others), refs, owners_ref)
+            streaming.read_once(target, runs_only=True)
+        work(Block(tiles, target, x_ref, *others), refs, owners_ref)
 
     # The blocks that run together should share whichever operand is read more than once.
     grid = {"n": product.outputs // PANEL // tiles.panels, "split": tiles.splits}
     grid = grid | {"m": len(x) // tiles.rows} if owners is None else {"m": len(owners)} | grid
-    tables = (feed_for(matrix, backend).table for segment in segments for matrix in segment)
+    tables = (feed_for(matrix, target).table for segment in segments for matrix in segment)
     shape = (tiles.splits, grid["m"] * tiles.rows, product.outputs)
     return mosaic.kernel(
         body,
         f"{product.kind}_{product.outputs}x{product.inputs}",
-        backend,
+        target,
         grid,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype if product.activate else jnp.float32),
         scratch_types=scratch_for(tiles, len(product.weights)),

@@ -4,11 +4,15 @@ import functools
 
 import jax
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.norm import reference
+from pallas_kernels.target import Choice, Target
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "dtype", "backend"))
+def choose_add_norm(target: Target) -> Choice:
+    return target.choose("add_norm")
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "dtype", "target"))
 def add_norm(
     residual: jax.Array,
     partials: jax.Array,
@@ -16,14 +20,14 @@ def add_norm(
     *,
     eps: float,
     dtype: str,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     """Adds partial sums [S, M, K] to residual [M, K], then normalises it and scales it by [K].
 
     All three are float32. Returns the new residual, and the normalised rows in `dtype`.
     """
-    if backend is Backend.PORTABLE:
+    if not choose_add_norm(target).kernel:
         return reference.add_norm(residual, partials, scale, eps, dtype)
     from pallas_kernels.norm import kernel
 
-    return kernel.add_norm(residual, partials, scale, eps, dtype, backend)
+    return kernel.add_norm(residual, partials, scale, eps, dtype, target)

@@ -6,8 +6,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.target import Target
 
 _THREADS = 128
 
@@ -18,7 +18,7 @@ def add_norm(
     scale: jax.Array,
     eps: float,
     dtype: str,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     rows, size = residual.shape
     padded = round_up(size, _THREADS)
@@ -27,7 +27,7 @@ def add_norm(
 
     def body(x_ref: Ref, partials_ref: Ref, scale_ref: Ref, sum_ref: Ref, out_ref: Ref) -> None:
         row = lax.axis_index("row")
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         weight = plgpu.load(scale_ref, layout=layout, optimized=False)
         x = plgpu.load(x_ref.at[row], layout=layout, optimized=False)
         for split in range(len(partials)):
@@ -36,6 +36,6 @@ def add_norm(
         out_ref[row] = (x * lax.rsqrt((x * x).sum() * (1 / size) + eps) * weight).astype(dtype)
 
     out_type = [jax.ShapeDtypeStruct((rows, padded), t) for t in (residual.dtype, dtype)]
-    run = mosaic.kernel(body, "add_norm", backend, {"row": rows}, out_type=out_type)
+    run = mosaic.kernel(body, "add_norm", target, {"row": rows}, out_type=out_type)
     residual, normed = run(*(pad_to(x, padded) for x in (residual, partials, scale)))
     return residual[:, :size], normed[:, :size]

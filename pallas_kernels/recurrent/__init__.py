@@ -4,29 +4,29 @@ import functools
 
 import jax
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.recurrent import reference
 from pallas_kernels.recurrent.shapes import (
     Recurrence,
     RecurrentState,
     RecurrentWeights,
     Runs,
+    choose_recur,
     recurrent_state_type,
-    why_no_recurrent_kernels,
 )
+from pallas_kernels.target import Target
 
 __all__ = [
     "Recurrence",
     "RecurrentState",
     "RecurrentWeights",
     "Runs",
+    "choose_recur",
     "recur",
     "recurrent_state_type",
-    "why_no_recurrent_kernels",
 ]
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "width", "dtype", "backend", "prefill"))
+@functools.partial(jax.jit, static_argnames=("shape", "width", "dtype", "target", "prefill"))
 def recur(
     partials: jax.Array,
     weights: RecurrentWeights,
@@ -36,7 +36,7 @@ def recur(
     shape: Recurrence,
     width: int,
     dtype: str,
-    backend: Backend,
+    target: Target,
     prefill: bool,
 ) -> tuple[jax.Array, RecurrentState]:
     """Convolution, recurrence and gated norm for B runs of W tokens. Returns (rows, state).
@@ -51,10 +51,8 @@ def recur(
     """
     if not prefill:
         runs = runs._replace(snapshots=None)
-    if backend is Backend.PORTABLE:
+    if not choose_recur(target, shape).kernel:
         return reference.recur(partials, weights, state, runs, shape, width, dtype, prefill)
-    if reason := why_no_recurrent_kernels(shape):
-        raise ValueError(reason)
     from pallas_kernels.recurrent import kernel
 
-    return kernel.recur(partials, weights, state, runs, shape, width, backend, prefill)
+    return kernel.recur(partials, weights, state, runs, shape, width, target, prefill)

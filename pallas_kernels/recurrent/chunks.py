@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.recurrent import blocks
 from pallas_kernels.recurrent.blocks import (
@@ -31,6 +30,7 @@ from pallas_kernels.recurrent.blocks import (
     product,
 )
 from pallas_kernels.recurrent.shapes import PAST, TILE, Recurrence, RecurrentWeights, Runs
+from pallas_kernels.target import Target
 
 # A decay this strong leaves nothing, and a stronger one would cost the running sums their digits.
 _LOG_DECAY_FLOOR = -32.0
@@ -68,7 +68,7 @@ def prepare_chunks(
     histories: jax.Array,
     runs: Runs,
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
 ) -> tuple[Factors, jax.Array]:
     """Also moves the tails into `histories`, which it returns."""
     batch, histories_ref = len(runs.slots), mosaic.new_ref(histories)
@@ -80,9 +80,9 @@ def prepare_chunks(
         *[mosaic.swizzled((CHUNK, CHUNK), jnp.float16)] * 2,
     ]
     factors = mosaic.kernel(
-        functools.partial(_body, shape, backend, histories_ref),
+        functools.partial(_body, shape, target, histories_ref),
         "recurrent_chunks",
-        backend,
+        target,
         {"run": batch, "head": shape.heads},
         out_type=[vector, vector, square, solver if shape.delta else None],
         scratch_types=[
@@ -98,7 +98,7 @@ def prepare_chunks(
 
 def _body(
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
     histories: Ref,
     projected: Ref,
     mixed: Ref,
@@ -111,10 +111,10 @@ def _body(
     out, smem = Factors(*refs[:4]), _Scratch(*refs[4:])
     unit = lax.div(head * shape.value_dims, TILE)
     channels = blocks.unit_channels(shape, unit)
-    mosaic.wait_for_earlier_kernels(backend)
-    for channel, target in zip(channels[:2], (smem.queries, smem.keys), strict=True):
+    mosaic.wait_for_earlier_kernels(target)
+    for channel, destination in zip(channels[:2], (smem.queries, smem.keys), strict=True):
         source = mixed.at[pl.ds(run * CHUNK, CHUNK), pl.ds(channel, TILE)]
-        plgpu.copy_gmem_to_smem(source, target, smem.arrived)
+        plgpu.copy_gmem_to_smem(source, destination, smem.arrived)
     _fill(shape, projected, weights, runs.lengths[run], smem, out, run, head)
 
     def store_tail(slot: jax.Array) -> None:
@@ -153,10 +153,10 @@ def _fill(
     spans = along_rows(sums, row) - down_columns(load(smem.sums, PER_COLUMN), row)
     between = jnp.where(column <= row, jnp.exp(spans), 0.0)  # The decay from column to row.
 
-    def store(source: Ref, target: Ref, x: jax.Array) -> None:
+    def store(source: Ref, destination: Ref, x: jax.Array) -> None:
         source[...] = x.astype(source.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(source, target.at[run, head])
+        plgpu.copy_smem_to_gmem(source, destination.at[run, head])
 
     plgpu.barrier_wait(smem.arrived)
     scores = product(smem.queries, smem.keys.T) * between

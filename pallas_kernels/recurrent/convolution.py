@@ -9,7 +9,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.recurrent import blocks
 from pallas_kernels.recurrent.blocks import CHUNK, WIDE_ROWS, along_rows, down_columns, line, load
@@ -22,6 +21,7 @@ from pallas_kernels.recurrent.shapes import (
     RecurrentWeights,
     Runs,
 )
+from pallas_kernels.target import Target
 
 _TOKENS = 16  # In registers at once.
 
@@ -32,7 +32,7 @@ def convolve(
     histories: jax.Array,
     runs: Runs,
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     """Queries, keys and values [B * 64, channels], zero past a run's length, and each run's tail.
 
@@ -41,9 +41,9 @@ def convolve(
     """
     batch = len(runs.slots)
     mixed, tails = mosaic.kernel(
-        functools.partial(_body, shape, backend),
+        functools.partial(_body, shape, target),
         "recurrent_convolution",
-        backend,
+        target,
         {"run": batch, "tile": shape.channels // TILE},
         out_type=[
             jax.ShapeDtypeStruct((batch * CHUNK, shape.channels), jnp.bfloat16),
@@ -56,7 +56,7 @@ def convolve(
 
 def _body(
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
     projected: Ref,
     conv: Ref,
     conv_bias: Ref | None,
@@ -68,7 +68,7 @@ def _body(
     run, channel = lax.axis_index("run"), lax.axis_index("tile") * TILE
     channels, column = pl.ds(channel, TILE), shape.channel_column + channel
     part, unit = _owner(shape, channel)
-    mosaic.wait_for_earlier_kernels(backend)
+    mosaic.wait_for_earlier_kernels(target)
     source = projected.at[pl.ds(run * CHUNK, CHUNK), pl.ds(column, TILE)]
     plgpu.copy_gmem_to_smem(source, window.at[PAST:], arrived)
 

@@ -9,7 +9,6 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import total
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.recurrent.blocks import WIDE_ROWS, along_rows, down_columns, load, silu
@@ -18,6 +17,7 @@ from pallas_kernels.recurrent.convolution import convolve
 from pallas_kernels.recurrent.scan import scan
 from pallas_kernels.recurrent.shapes import TILE, Recurrence, RecurrentState, RecurrentWeights, Runs
 from pallas_kernels.recurrent.step import step
+from pallas_kernels.target import Target
 
 
 def recur(
@@ -27,24 +27,24 @@ def recur(
     runs: Runs,
     shape: Recurrence,
     width: int,
-    backend: Backend,
+    target: Target,
     prefill: bool,
 ) -> tuple[jax.Array, RecurrentState]:
     (_, rows, columns), tokens = partials.shape, len(runs.slots) * width
-    partials = pad_to(partials, round_up(rows, backend.row_multiple), round_up(columns, 8))
+    partials = pad_to(partials, round_up(rows, target.row_multiple), round_up(columns, 8))
     if prefill:
         projected, (histories, matrices) = total(partials), state
-        mixed, tails = convolve(projected, weights, histories, runs, shape, backend)
+        mixed, tails = convolve(projected, weights, histories, runs, shape, target)
         factors, histories = prepare_chunks(
-            projected, mixed, tails, weights, histories, runs, shape, backend
+            projected, mixed, tails, weights, histories, runs, shape, target
         )
-        out, matrices = scan(mixed, factors, matrices, runs, shape, backend)
+        out, matrices = scan(mixed, factors, matrices, runs, shape, target)
         state = (histories, matrices)
     else:
-        out, state = step(partials, weights, state, runs, shape, width, backend)
+        out, state = step(partials, weights, state, runs, shape, width, target)
     if prefill or not shape.delta:
         tile = 16 if prefill and shape.norm_size <= 2 * TILE else 4
-        out = _gated_norm(out, partials, weights.norm, shape, tokens, tile, backend)
+        out = _gated_norm(out, partials, weights.norm, shape, tokens, tile, target)
     return out[:rows], state
 
 
@@ -55,7 +55,7 @@ def _gated_norm(
     shape: Recurrence,
     tokens: int,
     tile: int,
-    backend: Backend,
+    target: Target,
 ) -> jax.Array:
     """A block takes one group of `tile` tokens, and a warp takes a token."""
     size = shape.norm_size
@@ -65,7 +65,7 @@ def _gated_norm(
         scale = load(
             norm_ref if shape.delta else norm_ref.at[pl.ds(first, size)], WIDE_ROWS.reduce(0)
         )
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         x = load(read_ref.at[rows, pl.ds(first, size)], WIDE_ROWS)
         gates = pl.ds(shape.gate_column + first, size)
         parts = [load(partials_ref.at[i, rows, gates], WIDE_ROWS) for i in range(len(partials))]
@@ -77,4 +77,4 @@ def _gated_norm(
 
     grid = {"tile": -(-tokens // tile), "group": shape.values // size}
     out_type = jax.ShapeDtypeStruct((partials.shape[1], shape.values), jnp.bfloat16)
-    return mosaic.kernel(body, "gated_norm", backend, grid, out_type=out_type)(read, partials, norm)
+    return mosaic.kernel(body, "gated_norm", target, grid, out_type=out_type)(read, partials, norm)

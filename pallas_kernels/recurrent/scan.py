@@ -14,12 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.recurrent import blocks
 from pallas_kernels.recurrent.blocks import CHUNK, along_rows, load, product
 from pallas_kernels.recurrent.chunks import Factors
 from pallas_kernels.recurrent.shapes import TILE, Recurrence, Runs
+from pallas_kernels.target import Target
 
 _ROWS, _STAGES = 64, 2
 
@@ -47,7 +47,7 @@ def scan(
     matrices: jax.Array,
     runs: Runs,
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     """What each token reads, as float32 [B * 64, H * V], and the matrices."""
     bands = shape.values // _ROWS
@@ -56,9 +56,9 @@ def scan(
     staged += [(2 * CHUNK, CHUNK)] if shape.delta else []
     operands = [(_ROWS, TILE), *[(CHUNK, _ROWS)] * (3 if shape.delta else 1)]
     read = mosaic.kernel(
-        functools.partial(_body, shape, backend, matrices_ref),
+        functools.partial(_body, shape, target, matrices_ref),
         "recurrent_scan",
-        backend,
+        target,
         {"band": bands},
         out_type=jax.ShapeDtypeStruct((len(mixed), shape.values), jnp.float32),
         scratch_types=[
@@ -72,7 +72,7 @@ def scan(
 
 def _body(
     shape: Recurrence,
-    backend: Backend,
+    target: Target,
     matrices: Ref,
     mixed: Ref,
     factors: Factors,
@@ -89,8 +89,8 @@ def _body(
         stage = lax.rem(run, _STAGES)
         sources = [mixed.at[pl.ds(run * CHUNK, CHUNK), pl.ds(*span)] for span in channels]
         sources += [x.at[run, head] for x in (factors.scores, factors.solver) if x is not None]
-        for source, target in zip(sources, stages, strict=True):
-            plgpu.copy_gmem_to_smem(source, target.at[stage], arrived.at[stage])
+        for source, destination in zip(sources, stages, strict=True):
+            plgpu.copy_gmem_to_smem(source, destination.at[stage], arrived.at[stage])
 
     def stored(run: jax.Array) -> jax.Array:
         matrix = load(matrices.at[runs.slots[run], band], WGMMA)
@@ -115,7 +115,7 @@ def _body(
         blocks.store_after(runs, run, store)
         return after
 
-    mosaic.wait_for_earlier_kernels(backend)
+    mosaic.wait_for_earlier_kernels(target)
     fetch(jnp.int32(0))
     zeros = plgpu.layout_cast(jnp.zeros((_ROWS, TILE), jnp.float32), WGMMA)
     lax.fori_loop(0, count, one_chunk, zeros)

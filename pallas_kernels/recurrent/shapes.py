@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backend import Backend
+from pallas_kernels.target import Choice, Target
 
 TILE = 128  # The kernels' key size, and how many values one of their blocks takes.
 TAPS = 4
@@ -99,14 +99,14 @@ class Runs(NamedTuple):
 
 
 def recurrent_state_type(
-    slots: int, shape: Recurrence, backend: Backend
+    slots: int, shape: Recurrence, target: Target
 ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     """The kernels keep a copy of a query's and a key's history for each block that reads them.
 
     Blocks run in no order, so with one copy a block could overwrite what another has yet to read.
     """
     history: tuple[int, ...] = (shape.taps - 1, shape.channels)
-    if backend is not Backend.PORTABLE:
+    if choose_recur(target, shape).kernel:
         history = (shape.values // TILE, 3, PAST, TILE)
     matrices = (shape.heads, shape.value_dims, shape.key_dims)
     return (
@@ -115,8 +115,12 @@ def recurrent_state_type(
     )
 
 
-def why_no_recurrent_kernels(shape: Recurrence) -> str | None:
-    """The reason that the kernels cannot serve these sizes, if there is one."""
+def choose_recur(target: Target, shape: Recurrence) -> Choice:
+    """One choice for prefill and decoding, because the state's layout follows it."""
+    return target.choose("recur", _unsupported(shape))
+
+
+def _unsupported(shape: Recurrence) -> str | None:
     name, value_dims = ("Gated DeltaNet", TILE) if shape.delta else ("Mamba", TILE // 2)
     if (shape.value_dims, shape.key_dims) != (value_dims, TILE):
         sizes = f"{shape.value_dims} x {shape.key_dims}"

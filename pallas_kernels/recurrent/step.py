@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.recurrent import blocks
 from pallas_kernels.recurrent.blocks import LINE, PER_COLUMN, along_rows, down_columns, line, load
@@ -28,6 +27,7 @@ from pallas_kernels.recurrent.shapes import (
     RecurrentWeights,
     Runs,
 )
+from pallas_kernels.target import Target
 
 
 class _Scratch(NamedTuple):
@@ -62,16 +62,16 @@ def step(
     runs: Runs,
     shape: Recurrence,
     width: int,
-    backend: Backend,
+    target: Target,
 ) -> tuple[jax.Array, RecurrentState]:
     """The delta rule's finished rows, or float32 rows that Mamba has yet to gate and normalise."""
     units, (histories, matrices) = shape.values // TILE, state
     refs = (mosaic.new_ref(histories), mosaic.new_ref(matrices.reshape(-1, units, TILE, TILE)))
     dtype = jnp.bfloat16 if shape.delta else jnp.float32
     rows = mosaic.kernel(
-        functools.partial(_body, shape, width, backend, *refs),
+        functools.partial(_body, shape, width, target, *refs),
         "delta_step" if shape.delta else "mamba_step",
-        backend,
+        target,
         {"run": len(runs.slots), "unit": units},
         out_type=jax.ShapeDtypeStruct((partials.shape[1], shape.values), dtype),
         scratch_types=[
@@ -88,7 +88,7 @@ def step(
 def _body(
     shape: Recurrence,
     width: int,
-    backend: Backend,
+    target: Target,
     histories: Ref,
     matrices: Ref,
     partials: Ref,
@@ -99,7 +99,7 @@ def _body(
 ) -> None:
     smem, run, unit = _Scratch(*scratch), lax.axis_index("run"), lax.axis_index("unit")
     lines = _load_weights(shape, weights, unit)
-    mosaic.wait_for_earlier_kernels(backend)
+    mosaic.wait_for_earlier_kernels(target)
 
     # Every load is issued before any is used, so that their waits overlap.
     slot, length, fresh = runs.slots[run], runs.lengths[run], runs.starts[run] == 0

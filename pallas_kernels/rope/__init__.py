@@ -4,19 +4,22 @@ import functools
 
 import jax
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.pool import Pool, check_format
+from pallas_kernels.attention import choose_paged_attention
+from pallas_kernels.pool import Pool, check_format, head_dim_of
 from pallas_kernels.rope import reference
+from pallas_kernels.target import Choice, Target
 
 
-def why_no_rope_kernel(rotary_dims: int) -> str | None:
-    if rotary_dims % 64:
-        return f"the kernels rotate a multiple of 64 of a head's values, not {rotary_dims}"
-    return None
+def choose_rope_store(target: Target, head_dim: int, rotary_dims: int) -> Choice:
+    """The kernel and the reference write the same layouts, so attention's kernel reads either."""
+    reason = choose_paged_attention(target, head_dim).reason
+    if reason is None and rotary_dims % 64:
+        reason = f"the kernel rotates a multiple of 64 of a head's values, not {rotary_dims}"
+    return target.choose("rope_store", reason)
 
 
 @functools.partial(
-    jax.jit, static_argnames=("eps", "dtype", "backend", "prefill", "kv_dtype", "gated")
+    jax.jit, static_argnames=("eps", "dtype", "target", "prefill", "kv_dtype", "gated")
 )
 def rope_store(
     qkv: jax.Array,
@@ -28,7 +31,7 @@ def rope_store(
     *,
     eps: float,
     dtype: str,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str | None = None,
     gated: bool = False,
@@ -46,10 +49,11 @@ def rope_store(
     """
     check_format(pool, kv_dtype, scales)
     arrays = (qkv, norms, rotation, pool, places, scales)
-    if backend is Backend.PORTABLE:
+    rotary_dims = 0 if rotation is None else rotation.shape[1]
+    if not choose_rope_store(target, head_dim_of(pool), rotary_dims).kernel:
         return reference.rope_store(*arrays, eps, dtype, prefill, kv_dtype, gated)
     from pallas_kernels.rope import kernel
 
     if kv_dtype is None:
-        return kernel.rope_store(qkv, norms, rotation, pool, places, eps, backend, prefill, gated)
-    return kernel.rope_store_packed(*arrays, eps, backend, prefill, kv_dtype, gated)
+        return kernel.rope_store(qkv, norms, rotation, pool, places, eps, target, prefill, gated)
+    return kernel.rope_store_packed(*arrays, eps, target, prefill, kv_dtype, gated)

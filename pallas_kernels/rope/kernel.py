@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.kv_formats import KV_FORMATS, encoders, registers
 from pallas_kernels.kv_formats.encoders import row_layout
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool, head_dim_of, kv_heads_of, query_rows, storable
+from pallas_kernels.target import Target
 
 _PREFILL_TILE = 32
 _PACKED_PREFILL_TILE = 16  # Encoding needs more registers and code a token.
@@ -65,7 +65,7 @@ def rope_store(
     pool: jax.Array,
     places: jax.Array,
     eps: float,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     gated: bool,
 ) -> tuple[jax.Array, jax.Array]:
@@ -80,7 +80,7 @@ def rope_store(
         qkv_ref: Ref, norms_ref: Ref, rotation_ref: Ref, places_ref: Ref, q_ref: Ref, smem: Ref
     ) -> None:
         first, head = lax.axis_index("tile") * tile, lax.axis_index("head")
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         x, angles = _load(shape, qkv_ref, rotation_ref, pl.ds(first, tile), head)
         turn = functools.partial(_turn, x, angles, norms_ref, head, heads, eps)
         pl.when(head >= heads + kv_heads)(lambda: _write(smem, list(map(storable, x))))
@@ -108,7 +108,7 @@ def rope_store(
     queries = mosaic.kernel(
         body,
         "rope_store",
-        backend,
+        target,
         {"tile": tokens // tile, "head": heads + 2 * kv_heads},
         out_type=shape.flat_queries,
         scratch_types=[plgpu.SMEM((tile, size), pool.dtype)],
@@ -124,7 +124,7 @@ def rope_store_packed(
     places: jax.Array,
     scales: jax.Array | None,
     eps: float,
-    backend: Backend,
+    target: Target,
     prefill: bool,
     kv_dtype: str,
     gated: bool,
@@ -137,7 +137,7 @@ def rope_store_packed(
     def body(inputs: list[Ref], q_ref: Ref, spare: Ref) -> None:
         qkv_ref, norms_ref, rotation_ref, places_ref, scales_ref = inputs
         first, head = lax.axis_index("tile") * tile, lax.axis_index("head")
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         place = places_ref[first]
         x, angles = _load(shape, qkv_ref, rotation_ref, pl.ds(first, tile), head)
 
@@ -147,12 +147,12 @@ def rope_store_packed(
             parts = [codes.at[*block, tokens], *(ref.at[*block, :, tokens] for ref in rest)]
             entry = jnp.concatenate(pieces, axis=1)
             entry = entry if scales_ref is None else entry / scales_ref[side]
-            encoders.store(KV_FORMATS[kv_dtype][side], entry, parts, spare, backend)
+            encoders.store(KV_FORMATS[kv_dtype][side], entry, parts, spare, target)
 
         def store_query(pieces: list[jax.Array]) -> None:
-            target = q_ref.at[pl.ds(shape.query_row(first, head), tile)]
+            destination = q_ref.at[pl.ds(shape.query_row(first, head), tile)]
             query = jnp.concatenate(pieces, axis=1).astype(q_ref.dtype)
-            registers.store(target, query, row_layout(tile), backend)
+            registers.store(destination, query, row_layout(tile), target)
 
         @pl.when(head < heads + kv_heads)
         def _() -> None:
@@ -165,7 +165,7 @@ def rope_store_packed(
     queries = mosaic.kernel(
         body,
         "rope_store",
-        backend,
+        target,
         {"tile": places.size // tile, "head": heads + 2 * kv_heads},
         out_type=shape.flat_queries,
         scratch_types=[plgpu.SMEM((tile, shape.size), jnp.int32)],

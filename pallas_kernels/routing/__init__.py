@@ -4,16 +4,20 @@ import functools
 
 import jax
 
-from pallas_kernels.backend import Backend
 from pallas_kernels.routing import reference
 from pallas_kernels.routing.reference import Routing
+from pallas_kernels.target import Choice, Target
 
-__all__ = ["Routing", "route"]
+__all__ = ["Routing", "choose_route", "route"]
 
 
-@functools.partial(jax.jit, static_argnames=("routing", "backend"))
+def choose_route(target: Target) -> Choice:
+    return target.choose("route")
+
+
+@functools.partial(jax.jit, static_argnames=("routing", "target"))
 def route(
-    logits: jax.Array, bias: jax.Array | None, *, routing: Routing, backend: Backend
+    logits: jax.Array, bias: jax.Array | None, *, routing: Routing, target: Target
 ) -> tuple[jax.Array, jax.Array]:
     """Returns int32 ids and float32 shares, each [M, chosen], best first. Ties go to the lower id.
 
@@ -22,8 +26,8 @@ def route(
 
     The ids are valid even where the logits are not finite.
     """
-    if backend is Backend.PORTABLE:
+    if not choose_route(target).kernel:
         return reference.route(logits, bias, routing)
     from pallas_kernels.routing import kernel
 
-    return kernel.route(logits, bias, routing, backend)
+    return kernel.route(logits, bias, routing, target)

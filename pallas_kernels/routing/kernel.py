@@ -8,15 +8,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WARP_ROWS, Ref
 from pallas_kernels.routing.reference import TINY, Routing
+from pallas_kernels.target import Target
 
 _TOKENS, _LANES = 4, 32
 
 
 def route(
-    logits: jax.Array, bias: jax.Array | None, routing: Routing, backend: Backend
+    logits: jax.Array, bias: jax.Array | None, routing: Routing, target: Target
 ) -> tuple[jax.Array, jax.Array]:
     splits, rows, columns = logits.shape
     width, places = round_up(routing.experts, _LANES), round_up(routing.chosen, _LANES)
@@ -24,7 +24,7 @@ def route(
 
     def body(logits_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref) -> None:
         tokens = pl.ds(lax.axis_index("tile") * _TOKENS, _TOKENS)
-        mosaic.wait_for_earlier_kernels(backend)
+        mosaic.wait_for_earlier_kernels(target)
         parts = (logits_ref.at[split, tokens, :width] for split in range(splits))
         x, *rest = (plgpu.load(part, layout=WARP_ROWS, optimized=False) for part in parts)
         scores = keys = _scores(sum(rest, x), routing)
@@ -36,7 +36,7 @@ def route(
     ids, shares = mosaic.kernel(
         body,
         "route",
-        backend,
+        target,
         {"tile": padded // _TOKENS},
         out_type=[jax.ShapeDtypeStruct((padded, places), t) for t in (jnp.int32, jnp.float32)],
     )(pad_to(logits, padded, max(width, columns)), None if bias is None else pad_to(bias, width))

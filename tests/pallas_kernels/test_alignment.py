@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_kernels import Backend
+from pallas_kernels import HOPPER
 from tests.support.cuda import absent_h100
 from tests.support.kernels import lowers_kernels, on_hopper
 
@@ -21,7 +21,7 @@ def doubled(x):
     def body(x_ref, out_ref):
         out_ref[...] = 2 * x_ref[...]
 
-    return mosaic.kernel(body, "doubled", Backend.PALLAS, {"block": 1}, out_type=TYPE)(x)
+    return mosaic.kernel(body, "doubled", HOPPER, {"block": 1}, out_type=TYPE)(x)
 
 
 def doubled_in_place(x):
@@ -31,7 +31,7 @@ def doubled_in_place(x):
         out_ref[...] = ref[...] = 2 * ref[...]
 
     ref = mosaic.new_ref(x)
-    mosaic.kernel(body, "doubled", Backend.PALLAS, {"block": 1}, out_type=TYPE)()
+    mosaic.kernel(body, "doubled", HOPPER, {"block": 1}, out_type=TYPE)()
     return mosaic.freeze(ref)
 
 

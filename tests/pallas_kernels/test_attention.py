@@ -2,11 +2,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, Sight, paged_attention, pool_type
+from pallas_kernels import HOPPER, Sight, paged_attention, pool_type
 from pallas_kernels.pool import query_rows
 from tests.support.kernels import (
-    BACKENDS,
-    EXACT_BACKENDS,
+    EXACT_TARGETS,
+    TARGETS,
     error,
     f64,
     lower_for_cuda,
@@ -30,24 +30,24 @@ cases = pytest.mark.parametrize(
 )
 
 
-def inputs(q, kv_heads, starts, backend):
+def inputs(q, kv_heads, starts, target):
     """Lays q [B, W, H, D] out as the op wants it, with NaN for padding, over scattered pages."""
     batch, width, heads, size = q.shape
     rows = q.transpose(0, 2, 1, 3).reshape(batch, kv_heads, -1, size)
     padding = query_rows(heads // kv_heads, width) - rows.shape[2]
     rows = jnp.pad(rows, ((0, 0), (0, 0), (0, padding), (0, 0)), constant_values=jnp.nan)
-    stored = pool_type(PAGES, kv_heads, size, jnp.bfloat16, backend)
+    stored = pool_type(PAGES, kv_heads, size, jnp.bfloat16, target)
     pool = normal(1, *stored.shape, dtype=jnp.bfloat16).view(stored.dtype)
     table = np.stack([np.random.default_rng(row).permutation(PAGES) for row in range(batch)])
     return rows, pool, jnp.asarray(table), jnp.asarray(starts)
 
 
 @cases
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_attention_equals_float64(backend, heads, kv_heads, size, width, starts, prefill):
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_equals_float64(target, heads, kv_heads, size, width, starts, prefill):
     q = 2 * normal(0, len(starts), width, heads, size, dtype=jnp.bfloat16)
-    _, pool, table, _ = args = inputs(q, kv_heads, starts, backend)
-    got = run(paged_attention, *args, heads=heads, width=width, backend=backend, prefill=prefill)
+    _, pool, table, _ = args = inputs(q, kv_heads, starts, target)
+    got = run(paged_attention, *args, heads=heads, width=width, target=target, prefill=prefill)
 
     want, q, pool = np.zeros(q.shape), f64(q), f64(pool.view(jnp.bfloat16))
     for row, token, head in np.ndindex(q.shape[:3]):
@@ -59,15 +59,15 @@ def test_attention_equals_float64(backend, heads, kv_heads, size, width, starts,
     assert error(got[: len(starts) * width].reshape(want.shape), want) < 2**-7
 
 
-@pytest.mark.parametrize("backend", EXACT_BACKENDS)
+@pytest.mark.parametrize("target", EXACT_TARGETS)
 @pytest.mark.parametrize("start", [slow_to_interpret(62), 1022])
 @pytest.mark.optimised
-def test_verifying_gives_the_bits_of_decoding_alone(backend, start):
+def test_verifying_gives_the_bits_of_decoding_alone(target, start):
     q = normal(0, 2, 3, 2, 64, dtype=jnp.bfloat16)
-    options = {"heads": 2, "backend": backend, "prefill": False}
-    together = run(paged_attention, *inputs(q, 1, [start, 5], backend), width=3, **options)
+    options = {"heads": 2, "target": target, "prefill": False}
+    together = run(paged_attention, *inputs(q, 1, [start, 5], target), width=3, **options)
     for token in (1, 2):
-        args = inputs(q[:1, token : token + 1], 1, [start + token], backend)
+        args = inputs(q[:1, token : token + 1], 1, [start + token], target)
         np.testing.assert_array_equal(
             run(paged_attention, *args, width=1, **options)[0], together[token]
         )
@@ -77,7 +77,7 @@ def test_verifying_gives_the_bits_of_decoding_alone(backend, start):
 @cases
 def test_lowers_for_cuda(heads, kv_heads, size, width, starts, prefill):
     q = normal(0, len(starts), width, heads, size, dtype=jnp.bfloat16)
-    args = inputs(q, kv_heads, starts, Backend.PALLAS)
+    args = inputs(q, kv_heads, starts, HOPPER)
     text = lower_for_cuda(paged_attention, *args, heads=heads, width=width, prefill=prefill)
     assert "mosaic_gpu" in text
 
@@ -95,12 +95,12 @@ drafters = pytest.mark.parametrize(
 
 
 @drafters
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_drafters_attention_equals_float64(backend, sight, sinks, width, starts):
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_drafters_attention_equals_float64(target, sight, sinks, width, starts):
     q, extra = 2 * normal(0, len(starts), width, 4, 64, dtype=jnp.bfloat16), 3 + normal(2, 4)
-    _, pool, table, _ = args = inputs(q, 2, starts, backend)
+    _, pool, table, _ = args = inputs(q, 2, starts, target)
     options = {"heads": 4, "width": width, "prefill": False, "sight": sight}
-    got = run(paged_attention, *args, sinks=extra if sinks else None, backend=backend, **options)
+    got = run(paged_attention, *args, sinks=extra if sinks else None, target=target, **options)
 
     want, q, pool = np.zeros(q.shape), f64(q), f64(pool.view(jnp.bfloat16))
     for row, token, head in np.ndindex(q.shape[:3]):
@@ -118,6 +118,6 @@ def test_a_drafters_attention_equals_float64(backend, sight, sinks, width, start
 @drafters
 def test_a_drafters_attention_lowers_for_cuda(sight, sinks, width, starts):
     q = normal(0, len(starts), width, 4, 64, dtype=jnp.bfloat16)
-    args = (*inputs(q, 2, starts, Backend.PALLAS), None, None, normal(2, 4) if sinks else None)
+    args = (*inputs(q, 2, starts, HOPPER), None, None, normal(2, 4) if sinks else None)
     options = {"heads": 4, "width": width, "prefill": False, "sight": sight}
     assert "mosaic_gpu" in lower_for_cuda(paged_attention, *args, **options)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, decode, repack
+from pallas_kernels import HOPPER, decode, repack
 from pallas_kernels.formats.layouts import LAYOUTS
 from tests.support.kernels import f64
 from tests.support.ptx import kernel_values
@@ -17,7 +17,7 @@ WITH_MINIMA = {"q4_1": 1, "q5_1": 1, "q4_k": 2, "q5_k": 2}  # Roundings in each 
 
 @pytest.mark.parametrize("format", LAYOUTS)
 def test_a_decoder_only_rounds(format):
-    weight = random_weight(0, (128, 512), format, Backend.PALLAS)
+    weight = random_weight(0, (128, 512), format, HOPPER)
     got, want = kernel_values(weight), f64(weight.dequantize(jnp.float32))
     if format in WITH_MINIMA:  # Two rounded terms cancel, so the error follows their sizes.
         layout = LAYOUTS[format]

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, Routing, mix_experts, route, squared_matmul
+from pallas_kernels import HOPPER, PORTABLE, Routing, mix_experts, route, squared_matmul
 from tests.support.kernels import (
-    BACKENDS,
     KERNEL,
     ON_HOPPER,
+    TARGETS,
     error,
     f64,
     lower_for_cuda,
@@ -27,14 +27,14 @@ ROUTINGS = [
 ROUNDINGS = 2**-6  # Two products of rounded weights, with a rounded activation between.
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_routing_equals_float64(backend, routing):
+def test_routing_equals_float64(target, routing):
     count, sigmoid = routing.experts, routing.scoring == "sigmoid"
     logits = normal(0, 3, 7, count + 1).at[:, :, count].set(50)  # The last column is no expert.
     logits = logits.at[:, 0, 1:4].set(3).at[:, 6].set(jnp.nan)
     bias = (normal(1, count) / 4 - 2).at[1:4].set(-1) if sigmoid else None
-    ids, shares = run(route, logits, bias, routing=routing, backend=backend)
+    ids, shares = run(route, logits, bias, routing=routing, target=target)
 
     powers = np.exp(f64(logits).sum(axis=0)[:6, :count])
     scores = powers / (1 + powers if sigmoid else powers.sum(axis=1, keepdims=True))
@@ -47,10 +47,10 @@ def test_routing_equals_float64(backend, routing):
     assert np.isnan(shares[6]).any()
 
 
-def experts(count, hidden, size, formats, backend):
+def experts(count, hidden, size, formats, target):
     *first, down = formats
-    first = (random_experts(i, count, (size, hidden), f, backend) for i, f in enumerate(first))
-    return tuple(first), random_experts(2, count, (hidden, size), down, backend)
+    first = (random_experts(i, count, (size, hidden), f, target) for i, f in enumerate(first))
+    return tuple(first), random_experts(2, count, (hidden, size), down, target)
 
 
 def choices(tokens, count, chosen):
@@ -72,7 +72,7 @@ def in_float64(x, ids, shares, first, down, order=slice(None)):
     return out
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("formats", "hidden", "size", "tokens", "prefill"),
     [
@@ -81,42 +81,42 @@ def in_float64(x, ids, shares, first, down, order=slice(None)):
         (("iq2_xxs", "nvfp4"), 256, 144, 64, True),
     ],
 )
-def test_experts_equal_float64(backend, formats, hidden, size, tokens, prefill):
+def test_experts_equal_float64(target, formats, hidden, size, tokens, prefill):
     x = normal(0, -(-tokens // 8) * 8, hidden, dtype=jnp.bfloat16)
-    arguments = (x, *choices(tokens, 5, 2), *experts(5, hidden, size, formats, backend))
-    got = run(mix_experts, *arguments, backend=backend, prefill=prefill)
+    arguments = (x, *choices(tokens, 5, 2), *experts(5, hidden, size, formats, target))
+    got = run(mix_experts, *arguments, target=target, prefill=prefill)
     assert error(got[:tokens], in_float64(*arguments)) < ROUNDINGS
     assert not got[tokens:].any()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("tokens", [1, 11])
-def test_one_set_of_experts_with_reordered_inputs_equals_float64(backend, tokens):
+def test_one_set_of_experts_with_reordered_inputs_equals_float64(target, tokens):
     x, (ids, shares) = normal(0, 16, 100, dtype=jnp.bfloat16), choices(tokens, 5, 3)
-    first, down = experts(3, 100, 72, ("bfloat16",) * 3, backend)
+    first, down = experts(3, 100, 72, ("bfloat16",) * 3, target)
     ours, order = (ids == 0) | (ids == 2), jnp.arange(72)[::-1]
     arguments = (x, jnp.where(ours, ids, -1), shares, first, down, order)
-    got = run(mix_experts, *arguments, sets=2, backend=backend, prefill=False)
+    got = run(mix_experts, *arguments, sets=2, target=target, prefill=False)
     want = in_float64(x, jnp.where(ours, ids, 1), ours * shares, first, down, order)
     assert error(got[:tokens], want) < ROUNDINGS
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_squared_matmul_equals_float64(backend):
-    x, up = normal(0, 5, 200, dtype=jnp.bfloat16), random_weight(1, (72, 200), "bfloat16", backend)
+@pytest.mark.parametrize("target", TARGETS)
+def test_squared_matmul_equals_float64(target):
+    x, up = normal(0, 5, 200, dtype=jnp.bfloat16), random_weight(1, (72, 200), "bfloat16", target)
     want = np.maximum(f64(x) @ f64(up.dequantize(jnp.float32)).T, 0) ** 2
-    assert error(run(squared_matmul, x, up, backend=backend, prefill=False), want) < 2**-8
+    assert error(run(squared_matmul, x, up, target=target, prefill=False), want) < 2**-8
 
 
 @pytest.mark.parametrize("format", [thorough("bfloat16"), "q8_0"])
 @pytest.mark.parametrize(("counts", "prefill"), [((40, 8, 1), False), ((256, 64), True)])
 @pytest.mark.optimised
 def test_a_tokens_bits_ignore_its_neighbours(format, counts, prefill):
-    backend = Backend.PALLAS if ON_HOPPER else Backend.PORTABLE
+    target = HOPPER if ON_HOPPER else PORTABLE
     rows = (normal(0, counts[0], 192, dtype=jnp.bfloat16), *choices(counts[0], 9, 3))
-    weights = experts(9, 192, 160, (format,) * 3, backend)
+    weights = experts(9, 192, 160, (format,) * 3, target)
     together, *apart = (
-        mix_experts(*(x[-n:] for x in rows), *weights, backend=backend, prefill=prefill)
+        mix_experts(*(x[-n:] for x in rows), *weights, target=target, prefill=prefill)
         for n in counts
     )
     for part in apart:
@@ -136,7 +136,7 @@ def test_a_tokens_bits_ignore_its_neighbours(format, counts, prefill):
 def test_real_shapes_equal_float64(formats, hidden, size, tokens, prefill):
     x = normal(0, tokens, hidden, dtype=jnp.bfloat16)
     arguments = (x, *choices(tokens, 48, 8), *experts(48, hidden, size, formats, KERNEL))
-    got = mix_experts(*arguments, backend=KERNEL, prefill=prefill)
+    got = mix_experts(*arguments, target=KERNEL, prefill=prefill)
     assert error(got, in_float64(*arguments)) < ROUNDINGS
 
 
@@ -146,7 +146,7 @@ def test_lowers_for_cuda(tokens, prefill):
     x = jax.ShapeDtypeStruct((max(tokens, 8), 2048), jnp.bfloat16)
     ids, shares = (jax.ShapeDtypeStruct((tokens, 8), t) for t in (jnp.int32, jnp.float32))
     formats = ("nvfp4",) * 3 if tokens == 32 else ("iq2_xxs", "q6_k")
-    weights = jax.eval_shape(lambda: experts(256, 2048, 512, formats, Backend.PALLAS))
+    weights = jax.eval_shape(lambda: experts(256, 2048, 512, formats, HOPPER))
     assert "mosaic_gpu" in lower_for_cuda(mix_experts, x, ids, shares, *weights, prefill=prefill)
 
 

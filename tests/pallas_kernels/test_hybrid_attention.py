@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, paged_attention, pool_type, rope_store
+from pallas_kernels import HOPPER, paged_attention, pool_type, rope_store
 from pallas_kernels.pool import query_rows
 from tests.support.kernels import (
     ON_HOPPER,
@@ -18,18 +18,18 @@ from tests.support.kernels import (
     normal,
     run,
 )
-from tests.support.kv_formats import ROUND_TRIPS, backends, packed, unless_on_hopper, unpacked
+from tests.support.kv_formats import ROUND_TRIPS, packed, targets, unless_on_hopper, unpacked
 
 PAGES = 8
 RUN, PAGE = [[63, 128]], [range(128, 192)]
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
 
-def pool_of(kv_dtype, kv_heads, size, backend):
+def pool_of(kv_dtype, kv_heads, size, target):
     entries = np.asarray(normal(1, 2, PAGES, kv_heads, 64, size))
     if kv_dtype:
         return packed(kv_dtype, *entries)
-    stored = pool_type(PAGES, kv_heads, size, jnp.bfloat16, backend)
+    stored = pool_type(PAGES, kv_heads, size, jnp.bfloat16, target)
     return np.stack(entries, axis=2).astype(jnp.bfloat16).view(stored.dtype)
 
 
@@ -40,13 +40,13 @@ def entries_of(kv_dtype, pool):
     return np.moveaxis(f64(np.asarray(pool).view(jnp.bfloat16)), 2, 0)
 
 
-def rope_inputs(kv_dtype, size, turning, gated, places, backend):
+def rope_inputs(kv_dtype, size, turning, gated, places, target):
     """Two query heads and one key/value head. Only the gated model has norms."""
     tokens = np.size(places)
     qkv = normal(0, 2, tokens, (6 if gated else 4) * size)
     norms = normal(1, 2, size) if gated else None
     rotation = normal(2, tokens, turning) if turning else None
-    args = qkv, norms, rotation, pool_of(kv_dtype, 1, size, backend), np.asarray(places)
+    args = qkv, norms, rotation, pool_of(kv_dtype, 1, size, target), np.asarray(places)
     settings = {"eps": 0.1, "dtype": "bfloat16", "prefill": tokens == 64}
     return args, settings | {"kv_dtype": kv_dtype, "gated": gated}
 
@@ -63,10 +63,10 @@ def rope_inputs(kv_dtype, size, turning, gated, places, backend):
         gpu("q8k_tq3v", 256, 64, True, RUN),
     ],
 )
-@backends
-def test_only_the_first_values_rotate(backend, kv_dtype, size, turning, gated, places):
-    args, settings = rope_inputs(kv_dtype, size, turning, gated, places, backend)
-    queries, pool = run(rope_store, *args, backend=backend, **settings)
+@targets
+def test_only_the_first_values_rotate(target, kv_dtype, size, turning, gated, places):
+    args, settings = rope_inputs(kv_dtype, size, turning, gated, places, target)
+    queries, pool = run(rope_store, *args, target=target, **settings)
 
     qkv, norms, rotation, _, (places,) = args
     x = f64(qkv).sum(0).reshape(len(places), -1, size).swapaxes(0, 1)
@@ -84,14 +84,14 @@ def test_only_the_first_values_rotate(backend, kv_dtype, size, turning, gated, p
         assert error(stored[side], want) < 2**-8, ("keys", "values")[side]
 
 
-def attention_inputs(kv_dtype, q, kv_heads, starts, backend):
+def attention_inputs(kv_dtype, q, kv_heads, starts, target):
     """For q [B, W, H, D]. Long sequences visit the few pages many times."""
     batch, width, heads, size = q.shape
     rows = np.full((batch, kv_heads, query_rows(heads // kv_heads, width), size), np.nan, q.dtype)
     rows[:, :, : heads // kv_heads * width] = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
     columns = 512 if ON_HOPPER else max(starts) // 64 + 2  # The interpreter's time follows this.
     table = np.random.default_rng(0).integers(0, PAGES, (batch, 512))[:, :columns]
-    args = rows, pool_of(kv_dtype, kv_heads, size, backend), table, np.asarray(starts), None
+    args = rows, pool_of(kv_dtype, kv_heads, size, target), table, np.asarray(starts), None
     return args, {"heads": heads, "width": width, "prefill": width == 64, "kv_dtype": kv_dtype}
 
 
@@ -121,12 +121,12 @@ def queries_of(*shape):
         gpu("fp8", 16, 2, 256, 64, [0, 640]),
     ],
 )
-@backends
-def test_gated_attention_equals_float64(backend, kv_dtype, heads, kv_heads, size, width, starts):
+@targets
+def test_gated_attention_equals_float64(target, kv_dtype, heads, kv_heads, size, width, starts):
     q = queries_of(len(starts), width, heads, size)
-    args, settings = attention_inputs(kv_dtype, q, kv_heads, starts, backend)
+    args, settings = attention_inputs(kv_dtype, q, kv_heads, starts, target)
     qkv, gates = gates_for(q)
-    got = run(paged_attention, *args, qkv, backend=backend, **settings)
+    got = run(paged_attention, *args, qkv, target=target, **settings)
 
     want, entries = np.zeros(q.shape), entries_of(kv_dtype, args[1])
     for row, head in np.ndindex(len(starts), kv_heads):
@@ -142,22 +142,22 @@ def test_gated_attention_equals_float64(backend, kv_dtype, heads, kv_heads, size
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_dtype", [None, "fp8"])
-@backends
+@targets
 @pytest.mark.optimised
-def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(backend, kv_dtype):
+def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(target, kv_dtype):
     """Each sequence's tokens straddle an edge: of the last split, and of the merge's first turn."""
     starts = [8191, 2047, 62, 0, 128]
     q = queries_of(len(starts), 3, 16, 256)
-    args, settings = attention_inputs(kv_dtype, q, 2, starts, backend)
+    args, settings = attention_inputs(kv_dtype, q, 2, starts, target)
     qkv, _ = gates_for(q)
-    together = f64(run(paged_attention, *args, qkv, backend=backend, **settings))
+    together = f64(run(paged_attention, *args, qkv, target=target, **settings))
     for row, token in np.ndindex(2, 2):
         one, index = q[row, token][None, None], 3 * row + token
         (rows, pool, _, *rest), settings = attention_inputs(
-            kv_dtype, one, 2, [starts[row] + token], backend
+            kv_dtype, one, 2, [starts[row] + token], target
         )
         alone = (rows, pool, args[2][row, None], *rest, qkv[:, index, None])
-        got = f64(run(paged_attention, *alone, backend=backend, **settings))[0]
+        got = f64(run(paged_attention, *alone, target=target, **settings))[0]
         np.testing.assert_array_equal(got, together[index], f"at {starts[row] + token}")
 
 
@@ -167,8 +167,8 @@ def test_splits_follow_the_heads_and_never_the_batch(kv_dtype):
     from pallas_kernels.attention.pages import PackedPages, PlainPages
     from pallas_kernels.attention.splits import choose
 
-    pool = jax.tree.map(jnp.zeros_like, pool_type(1, 1, 256, "bfloat16", Backend.PALLAS, kv_dtype))
-    pages = PackedPages(pool, 256, kv_dtype, Backend.PALLAS) if kv_dtype else PlainPages(pool, 256)
+    pool = jax.tree.map(jnp.zeros_like, pool_type(1, 1, 256, "bfloat16", HOPPER, kv_dtype))
+    pages = PackedPages(pool, 256, kv_dtype, HOPPER) if kv_dtype else PlainPages(pool, 256)
     for kv_heads in (2, 4, 8):
         alone, *others = (choose(pages, False, kv_heads, n * kv_heads, 4096) for n in (1, 8, 96))
         assert alone.blocks * kv_heads >= 128
@@ -179,8 +179,8 @@ def test_splits_follow_the_heads_and_never_the_batch(kv_dtype):
 @unless_on_hopper
 @pytest.mark.parametrize(("kv_dtype", "places"), [(None, RUN), ("fp8", RUN), ("fp8", PAGE)])
 def test_lowers_for_cuda(kv_dtype, places):
-    args, settings = rope_inputs(kv_dtype, 256, 64, True, places, Backend.PALLAS)
+    args, settings = rope_inputs(kv_dtype, 256, 64, True, places, HOPPER)
     assert "mosaic_gpu" in lower_for_cuda(rope_store, *args, **settings)
     q = queries_of(1, np.size(places), 16, 256)
-    args, settings = attention_inputs(kv_dtype, q, 2, [9000], Backend.PALLAS)
+    args, settings = attention_inputs(kv_dtype, q, 2, [9000], HOPPER)
     assert "mosaic_gpu" in lower_for_cuda(paged_attention, *args, gates_for(q)[0], **settings)

@@ -22,10 +22,10 @@ from tests.support.kernels import (
 )
 from tests.support.kv_formats import (
     ALL,
-    backends,
     cases,
     littered_pool,
     packed,
+    targets,
     unless_on_hopper,
     unpacked,
 )
@@ -82,11 +82,11 @@ def assert_equals_float64(got, kv_dtype, q, pool, table, starts, scales):
 
 
 @shapes
-@backends
-def test_attention_equals_float64(backend, kv_dtype, heads, kv_heads, size, width, starts):
+@targets
+def test_attention_equals_float64(target, kv_dtype, heads, kv_heads, size, width, starts):
     q = normal(0, len(starts), width, heads, size, dtype=jnp.bfloat16)
     args = inputs(kv_dtype, q, kv_heads, starts)
-    got = run(paged_attention, *args, backend=backend, **options(kv_dtype, q))
+    got = run(paged_attention, *args, target=target, **options(kv_dtype, q))
     assert_equals_float64(got, kv_dtype, q, *args[1:])
 
 
@@ -99,13 +99,13 @@ def test_a_block_takes_several_splits_in_turn(warpgroups):
     args = inputs("fp8", q, 1, [540])
     shared = splits.Splits(count=3, run=2, blocks=2, stages=2, warpgroups=warpgroups)
     attend = functools.partial(kernel.paged_attention, splits=shared, **options("fp8", q))
-    got = run(jax.jit(attend, static_argnames="backend"), *args, backend=KERNEL)
+    got = run(jax.jit(attend, static_argnames="target"), *args, target=KERNEL)
     assert_equals_float64(got, "fp8", q, *args[1:])
 
 
 @formats
-@backends
-def test_a_lone_token_returns_its_value_for_every_code(backend, kv_dtype):
+@targets
+def test_a_lone_token_returns_its_value_for_every_code(target, kv_dtype):
     """With one key, the scores cannot matter: this isolates the decoding of values."""
     q = normal(0, 1, 2, 2, 128, dtype=jnp.bfloat16)
     rows, (keys, (codes, *rest)), table, starts, scales = inputs(kv_dtype, q, 2, [0])
@@ -114,7 +114,7 @@ def test_a_lone_token_returns_its_value_for_every_code(backend, kv_dtype):
     codes[page, :, 0] = every_byte.view(codes.dtype).reshape(2, -1)
     pool = (keys, (codes, *rest))
     args = (rows, pool, table, starts, scales)
-    got = run(paged_attention, *args, backend=backend, **options(kv_dtype, q))
+    got = run(paged_attention, *args, target=target, **options(kv_dtype, q))
 
     got = f64(got[0]).reshape(2, 128)
     want = f64(unpacked(kv_dtype, pool)[1])[page, :, 0] * (1 if scales is None else f64(scales[1]))
@@ -124,24 +124,24 @@ def test_a_lone_token_returns_its_value_for_every_code(backend, kv_dtype):
 
 
 @cases("starts", short=("q8k_tq3v", [127, 5]), long=("", [8191] + [5] * 9))
-@backends
+@targets
 @pytest.mark.optimised
-def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(backend, kv_dtype, starts):
+def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(target, kv_dtype, starts):
     q = normal(0, len(starts), 2, 2, 128, dtype=jnp.bfloat16)
     args = inputs(kv_dtype, q, 2, starts)
-    together = run(paged_attention, *args, backend=backend, **options(kv_dtype, q))
+    together = run(paged_attention, *args, target=target, **options(kv_dtype, q))
     for token in (0, 1):
         one = q[:1, token : token + 1]
         args = inputs(kv_dtype, one, 2, [starts[0] + token])
-        alone = run(paged_attention, *args, backend=backend, **options(kv_dtype, one))
+        alone = run(paged_attention, *args, target=target, **options(kv_dtype, one))
         np.testing.assert_array_equal(f64(alone[0]), f64(together[token]))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Stale keys overflow before the mask.
 @formats
-@backends
+@targets
 @pytest.mark.optimised
-def test_what_an_earlier_owner_left_changes_no_bit(backend, kv_dtype):
+def test_what_an_earlier_owner_left_changes_no_bit(target, kv_dtype):
     q = normal(0, 1, 2, 2, 128, dtype=jnp.bfloat16)
     rows, pool, table, starts, scales = inputs(kv_dtype, q, 2, [8])
     results = []
@@ -152,7 +152,7 @@ def test_what_an_earlier_owner_left_changes_no_bit(backend, kv_dtype):
             for old, new in zip(stale[1:], fresh[1:], strict=True):
                 old[..., :10] = new[..., :10]
         args = (rows, litter, table, starts, scales)
-        out = f64(run(paged_attention, *args, backend=backend, **options(kv_dtype, q))[:2])
+        out = f64(run(paged_attention, *args, target=target, **options(kv_dtype, q))[:2])
         assert np.isfinite(out).all(), f"after bytes of {byte}"
         results.append(out)
         np.testing.assert_array_equal(out, results[0], f"after bytes of {byte}")

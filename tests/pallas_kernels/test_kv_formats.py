@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallas_kernels import KV_FORMATS, Backend, pool_type, why_no_kv_format
+from pallas_kernels import HOPPER, KV_FORMATS, PORTABLE, pool_type
 from tests.support.kernels import error, f64, normal
 from tests.support.kv_formats import ROUND_TRIPS, packed, unpacked
 
@@ -70,7 +70,7 @@ def test_whatever_is_written_reads_back_finite(kv_dtype):
     [("fp8", 128, 256), ("bfp8", 128, 272), ("q8k_tq3v", 256, 358), ("q8k_tq3v", 64, 92)],
 )
 def test_a_pool_takes_the_formats_own_bytes(kv_dtype, size, expected):
-    pool = pool_type(3, 5, size, jnp.bfloat16, Backend.PALLAS, kv_dtype)
+    pool = pool_type(3, 5, size, jnp.bfloat16, HOPPER, kv_dtype)
     leaves = jax.tree.leaves(pool)
     assert {leaf.shape[:2] for leaf in leaves} == {(3, 5)}
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) == 3 * 5 * 64 * expected
@@ -81,6 +81,5 @@ def test_a_pool_takes_the_formats_own_bytes(kv_dtype, size, expected):
     [("int4", 64, "not int4"), ("fp8", 7, "even"), ("q8k_tq3v", 96, "not 96")],
 )
 def test_what_cannot_be_stored_is_refused(kv_dtype, size, reason):
-    assert reason in why_no_kv_format(kv_dtype, size)
     with pytest.raises(ValueError, match=reason):
-        pool_type(1, 1, size, jnp.bfloat16, Backend.PORTABLE, kv_dtype)
+        pool_type(1, 1, size, jnp.bfloat16, PORTABLE, kv_dtype)

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import KV_FORMATS, Backend, pool_type, rope_store
+from pallas_kernels import KV_FORMATS, PORTABLE, pool_type, rope_store
 from tests.support.kernels import error, f64, lower_for_cuda, lowers_kernels, normal, run
 from tests.support.kv_formats import (
     ALL,
     ROUND_TRIPS,
-    backends,
     by_token,
     cases,
     littered_pool,
+    targets,
     unless_on_hopper,
     unpacked,
 )
@@ -51,10 +51,10 @@ def options(kv_dtype, places):
 
 
 @shapes
-@backends
-def test_the_pool_holds_what_the_format_defines(backend, kv_dtype, kv_heads, size, places):
+@targets
+def test_the_pool_holds_what_the_format_defines(target, kv_dtype, kv_heads, size, places):
     qkv, norms, rotation, before, places, scales = args = inputs(kv_dtype, kv_heads, size, places)
-    queries, pool = run(rope_store, *args, backend=backend, **options(kv_dtype, places))
+    queries, pool = run(rope_store, *args, target=target, **options(kv_dtype, places))
 
     x = f64(qkv).sum(0).reshape(*places.shape, -1, size)
     q, k, v = np.split(x, [2 * kv_heads, 3 * kv_heads], axis=2)
@@ -85,11 +85,11 @@ def test_the_pool_holds_what_the_format_defines(backend, kv_dtype, kv_heads, siz
 
 
 @formats
-@backends
+@targets
 @pytest.mark.optimised
-def test_a_tokens_bytes_ignore_its_neighbours(backend, kv_dtype):
+def test_a_tokens_bytes_ignore_its_neighbours(target, kv_dtype):
     qkv, norms, rotation, pool, places, scales = args = inputs(kv_dtype, 2, 128, RUNS)
-    settings = {"backend": backend, **options(kv_dtype, places)}
+    settings = {"target": target, **options(kv_dtype, places)}
     _, together = run(rope_store, *args, **settings)
     for token, place in enumerate(places.reshape(-1, 1, 1)):
         alone = (qkv[:, token : token + 1], norms, rotation[token : token + 1])
@@ -99,12 +99,12 @@ def test_a_tokens_bytes_ignore_its_neighbours(backend, kv_dtype):
 
 
 @formats
-@backends
-def test_values_out_of_range_are_stored_finite(backend, kv_dtype):
+@targets
+def test_values_out_of_range_are_stored_finite(target, kv_dtype):
     qkv, *rest, places, scales = inputs(kv_dtype, 2, 128, RUNS)
     qkv = qkv.at[0, :, ::7].set(jnp.array([np.nan, np.inf, -np.inf, 3e9])[:, None])
     settings = options(kv_dtype, places)
-    _, pool = run(rope_store, qkv, *rest, places, scales, backend=backend, **settings)
+    _, pool = run(rope_store, qkv, *rest, places, scales, target=target, **settings)
     keys, values = (f64(x)[places // 64, :, places % 64] for x in unpacked(kv_dtype, pool))
     assert np.isfinite(keys).all() and np.isfinite(values).all()
     if kv_dtype == "fp8":
@@ -117,8 +117,8 @@ def test_values_out_of_range_are_stored_finite(backend, kv_dtype):
 )
 def test_a_pool_or_scales_of_another_format_are_refused(made_for, kv_dtype, reason):
     qkv, norms, rotation, _, places, scales = inputs("fp8", 1, 64, RUNS)
-    pool = jax.tree.map(jnp.zeros_like, pool_type(4, 1, 64, "bfloat16", Backend.PORTABLE, made_for))
-    settings = {"backend": Backend.PORTABLE, **options(kv_dtype, places)}
+    pool = jax.tree.map(jnp.zeros_like, pool_type(4, 1, 64, "bfloat16", PORTABLE, made_for))
+    settings = {"target": PORTABLE, **options(kv_dtype, places)}
     with pytest.raises(ValueError, match=reason):
         rope_store(qkv, norms, rotation, pool, places, scales, **settings)
 

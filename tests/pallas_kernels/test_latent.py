@@ -7,10 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, Experts, latent_attention, latent_pool_type, latent_store, pack
+from pallas_kernels import (
+    HOPPER,
+    PORTABLE,
+    Experts,
+    latent_attention,
+    latent_pool_type,
+    latent_store,
+    pack,
+)
 from pallas_kernels.kv_formats.codecs import Fp8
 from tests.support.kernels import (
-    EXACT_BACKENDS,
+    EXACT_TARGETS,
     error,
     f64,
     lower_for_cuda,
@@ -18,7 +26,7 @@ from tests.support.kernels import (
     normal,
     run,
 )
-from tests.support.kv_formats import backends, fp8, unless_on_hopper
+from tests.support.kv_formats import fp8, targets, unless_on_hopper
 
 QUERY, RANK, PLAIN, ROTARY, VALUE = 1024, 256, 64, 64, 128
 PAGES = 8
@@ -38,10 +46,10 @@ def rotated(x, angles):
     return (np.ascontiguousarray(x).view(complex) * np.exp(1j * angles)).view(float)
 
 
-def pool_of(rows, kv_dtype, backend):
+def pool_of(rows, kv_dtype, target):
     if kv_dtype:
         return encode(np.asarray(rows) / SCALES[0])
-    stored = latent_pool_type(PAGES, RANK + ROTARY, jnp.bfloat16, backend)
+    stored = latent_pool_type(PAGES, RANK + ROTARY, jnp.bfloat16, target)
     return np.asarray(rows).astype(jnp.bfloat16).view(stored.dtype)
 
 
@@ -55,29 +63,29 @@ def options(kv_dtype, width):
     return {"dtype": "bfloat16", "prefill": width == 64, "kv_dtype": kv_dtype}
 
 
-def store_inputs(kv_dtype, places, backend):
+def store_inputs(kv_dtype, places, target):
     """With spare rows and columns, which hold NaN. Returns the angles too."""
     tokens, size = np.size(places), QUERY + RANK + ROTARY
     ranks = np.full((2, -(-tokens // 8) * 8, size + 64), np.nan, np.float32)
     ranks[:, :tokens, :size] = normal(0, 2, tokens, size)
     angles = f64(normal(1, ranks.shape[1], ROTARY // 2))
-    pool = pool_of(normal(2, PAGES, 64, RANK + ROTARY), kv_dtype, backend)
+    pool = pool_of(normal(2, PAGES, 64, RANK + ROTARY), kv_dtype, target)
     args = (ranks, normal(3, QUERY + RANK), rotation(angles), pool, np.asarray(places))
     return (*args, SCALES if kv_dtype else None), angles
 
 
-def store(args, kv_dtype, backend):
+def store(args, kv_dtype, target):
     settings = options(kv_dtype, args[4].shape[1])
-    return run(latent_store, *args, rank=RANK, eps=0.1, backend=backend, **settings)
+    return run(latent_store, *args, rank=RANK, eps=0.1, target=target, **settings)
 
 
 @pytest.mark.parametrize("places", [RUNS, gpu([range(128, 192), range(64)])])
 @formats
-@backends
-def test_the_pool_holds_the_latent_and_the_rotated_key(backend, kv_dtype, places):
-    args, angles = store_inputs(kv_dtype, places, backend)
+@targets
+def test_the_pool_holds_the_latent_and_the_rotated_key(target, kv_dtype, places):
+    args, angles = store_inputs(kv_dtype, places, target)
     (ranks, norms, _, before, places, _), tokens = args, np.size(places)
-    queries, pool = store(args, kv_dtype, backend)
+    queries, pool = store(args, kv_dtype, target)
 
     def normalised(x, scale):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.1) * f64(scale)
@@ -93,19 +101,19 @@ def test_the_pool_holds_the_latent_and_the_rotated_key(backend, kv_dtype, places
 
 
 @formats
-@backends
-def test_a_latent_that_is_not_finite_cannot_harm_the_pages_next_owner(backend, kv_dtype):
-    args, _ = store_inputs(kv_dtype, RUNS, backend)
+@targets
+def test_a_latent_that_is_not_finite_cannot_harm_the_pages_next_owner(target, kv_dtype):
+    args, _ = store_inputs(kv_dtype, RUNS, target)
     args[0][0, :2, QUERY] = np.nan, np.inf
-    assert np.isfinite(rows_of(store(args, kv_dtype, backend)[1])).all()
+    assert np.isfinite(rows_of(store(args, kv_dtype, target)[1])).all()
 
 
 @functools.cache
-def head_weights(heads, backend):
+def head_weights(heads, target):
     """Each head's key and value matrices, in float64 and packed."""
     shapes = ((RANK, PLAIN), (VALUE, RANK))
     values = [(f64(normal(i, heads, *s)) / 16).astype(jnp.bfloat16) for i, s in enumerate(shapes)]
-    each = jax.jit(jax.vmap(lambda matrix: pack(matrix, "bfloat16", backend)))
+    each = jax.jit(jax.vmap(lambda matrix: pack(matrix, "bfloat16", target)))
     return list(map(f64, values)), tuple(Experts(each(x)) for x in values)
 
 
@@ -116,20 +124,20 @@ def tokens_of(heads, count):
     return queries, gains, f64(normal(5, count, ROTARY // 2))
 
 
-def attention_inputs(kv_dtype, tokens, starts, backend):
+def attention_inputs(kv_dtype, tokens, starts, target):
     """Long sequences visit the few pages many times."""
     (queries, gains, angles), heads = tokens, tokens[0].shape[-1] // (PLAIN + ROTARY)
-    pool = pool_of(normal(6, PAGES, 64, RANK + ROTARY), kv_dtype, backend)
+    pool = pool_of(normal(6, PAGES, 64, RANK + ROTARY), kv_dtype, target)
     columns = max(starts) // 64 + 2  # The interpreter's time follows the table's width.
     table = np.random.default_rng(0).integers(0, PAGES, (len(starts), 512))[:, :columns]
-    arrays = (queries.swapaxes(0, 1), gains, rotation(angles), head_weights(heads, backend)[1])
+    arrays = (queries.swapaxes(0, 1), gains, rotation(angles), head_weights(heads, target)[1])
     return *arrays, pool, table, np.asarray(starts), SCALES if kv_dtype else None
 
 
-def attend(args, kv_dtype, backend):
+def attend(args, kv_dtype, target):
     width = args[0].shape[1] // len(args[6])
     settings = options(kv_dtype, width)
-    return f64(run(latent_attention, *args, width=width, backend=backend, **settings))
+    return f64(run(latent_attention, *args, width=width, target=target, **settings))
 
 
 shapes = pytest.mark.parametrize(
@@ -145,16 +153,16 @@ shapes = pytest.mark.parametrize(
 
 
 @shapes
-@backends
-def test_attention_equals_the_expanded_form(backend, kv_dtype, heads, width, starts):
+@targets
+def test_attention_equals_the_expanded_form(target, kv_dtype, heads, width, starts):
     queries, gains, angles = tokens = tokens_of(heads, len(starts) * width)
-    *_, pool, table, _, _ = args = attention_inputs(kv_dtype, tokens, starts, backend)
-    got = attend(args, kv_dtype, backend).reshape(len(starts), width, heads, VALUE)
+    *_, pool, table, _, _ = args = attention_inputs(kv_dtype, tokens, starts, target)
+    got = attend(args, kv_dtype, target).reshape(len(starts), width, heads, VALUE)
 
     q = f64(queries).sum(1).reshape(len(queries), heads, -1)
     q[..., PLAIN:] = rotated(q[..., PLAIN:], angles[:, None])
     q = (q * gains[:, None, None]).reshape(*got.shape[:3], -1)
-    (to_keys, to_values), want = head_weights(heads, backend)[0], np.zeros(got.shape)
+    (to_keys, to_values), want = head_weights(heads, target)[0], np.zeros(got.shape)
     latents, shared = np.split(rows_of(pool), [RANK], axis=-1)
     for head in range(heads):
         keys = np.concatenate([latents @ to_keys[head], shared], axis=-1)
@@ -174,47 +182,45 @@ def test_attention_equals_the_expanded_form(backend, kv_dtype, heads, width, sta
     [("fp8", 2, [127, 5]), gpu(None, 32, [2047] + [5] * 17), gpu("fp8", 32, [8191] + [5] * 9)],
 )
 # The interpreter is left out: its products are NumPy's, whose bits follow their shapes.
-@pytest.mark.parametrize("backend", EXACT_BACKENDS[:1])
+@pytest.mark.parametrize("target", EXACT_TARGETS[:1])
 @pytest.mark.optimised
-def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(backend, kv_dtype, heads, starts):
+def test_verifying_in_a_batch_gives_the_bits_of_decoding_alone(target, kv_dtype, heads, starts):
     tokens = tokens_of(heads, 3 * len(starts))
-    together = attend(attention_inputs(kv_dtype, tokens, starts, backend), kv_dtype, backend)
+    together = attend(attention_inputs(kv_dtype, tokens, starts, target), kv_dtype, target)
     for token in (0, 1):
         one = [x[token : token + 1] for x in tokens]
-        args = attention_inputs(kv_dtype, one, [starts[0] + token], backend)
-        np.testing.assert_array_equal(attend(args, kv_dtype, backend)[0], together[token])
+        args = attention_inputs(kv_dtype, one, [starts[0] + token], target)
+        np.testing.assert_array_equal(attend(args, kv_dtype, target)[0], together[token])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kv_dtype", [None, gpu("fp8")])
-@backends
+@targets
 @pytest.mark.optimised
-def test_what_an_earlier_owner_left_changes_no_bit(backend, kv_dtype):
-    *first, pool, table, starts, scales = attention_inputs(
-        kv_dtype, tokens_of(2, 2), [127], backend
-    )
-    clean = attend((*first, pool, table, starts, scales), kv_dtype, backend)
+def test_what_an_earlier_owner_left_changes_no_bit(target, kv_dtype):
+    *first, pool, table, starts, scales = attention_inputs(kv_dtype, tokens_of(2, 2), [127], target)
+    clean = attend((*first, pool, table, starts, scales), kv_dtype, target)
     pool, last = jax.tree.map(np.array, pool), table[0, 2]
     assert last not in table[0, :2]
     if kv_dtype:
         pool[0][last, 1:] = 0xFFFF
     else:  # The most that a write lets through.
         pool.view(jnp.bfloat16)[last, 1:] = [2e38] * RANK + [np.nan] * ROTARY
-    littered = attend((*first, pool, table, starts, scales), kv_dtype, backend)
+    littered = attend((*first, pool, table, starts, scales), kv_dtype, target)
     np.testing.assert_array_equal(littered, clean)
 
 
 def test_other_packed_formats_are_refused():
     with pytest.raises(ValueError, match="fp8, not bfp8"):
-        latent_pool_type(PAGES, RANK + ROTARY, jnp.bfloat16, Backend.PORTABLE, "bfp8")
+        latent_pool_type(PAGES, RANK + ROTARY, jnp.bfloat16, PORTABLE, "bfp8")
 
 
 @lowers_kernels
 @unless_on_hopper
 @pytest.mark.parametrize(("kv_dtype", "width"), [(None, 1), ("fp8", 64)])
 def test_lowers_for_cuda(kv_dtype, width):
-    args, _ = store_inputs(kv_dtype, [range(width)], Backend.PALLAS)
+    args, _ = store_inputs(kv_dtype, [range(width)], HOPPER)
     settings = options(kv_dtype, width)
     assert "mosaic_gpu" in lower_for_cuda(latent_store, *args, rank=RANK, eps=0.1, **settings)
-    args = attention_inputs(kv_dtype, tokens_of(32, width), [4096], Backend.PALLAS)
+    args = attention_inputs(kv_dtype, tokens_of(32, width), [4096], HOPPER)
     assert "mosaic_gpu" in lower_for_cuda(latent_attention, *args, width=width, **settings)

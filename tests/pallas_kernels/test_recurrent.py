@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 
 from pallas_kernels import (
-    Backend,
+    HOPPER,
+    PORTABLE,
     Recurrence,
     RecurrentWeights,
     Runs,
+    choose_recur,
     recur,
     recurrent_state_type,
-    why_no_recurrent_kernels,
 )
 from tests.support.kernels import (
-    BACKENDS,
     ON_HOPPER,
+    TARGETS,
     f64,
     lower_for_cuda,
     lowers_kernels,
@@ -38,20 +39,20 @@ REAL = {
     "mamba": Recurrence(False, 128, 8, 64, 128, 4, 1e-4),
 }
 # The interpreter is slow, and its bits are not the GPU's.
-NATIVE = [pytest.param(Backend.PALLAS, marks=[pytest.mark.gpu, on_hopper])]
-NATIVE += [Backend.PORTABLE] if jax.default_backend() == "cpu" else []
+NATIVE = [pytest.param(HOPPER, marks=[pytest.mark.gpu, on_hopper])]
+NATIVE += [PORTABLE] if jax.default_backend() == "cpu" else []
 rules = pytest.mark.parametrize("rule", ["delta", "mamba"])
 
 
 class Layer:
     """Random weights, and the op with runs written as (slot, start, length[, snapshot])."""
 
-    def __init__(self, rule, backend, shape=None):
-        self.portable = backend is Backend.PORTABLE
+    def __init__(self, rule, target, shape=None):
+        self.portable = target is PORTABLE
         self.shape = shape = (
             shape or (AWKWARD if self.portable else REAL if ON_HOPPER else SMALL)[rule]
         )
-        self.backend, self.rng = backend, np.random.default_rng(0)
+        self.target, self.rng = target, np.random.default_rng(0)
         self.weights = RecurrentWeights(
             conv=0.5 * self.normal(shape.taps * shape.channels),
             conv_bias=None if shape.delta else 0.3 * self.normal(shape.channels),
@@ -68,12 +69,12 @@ class Layer:
         return self.normal(count, self.shape.columns)
 
     def stale(self):
-        types = recurrent_state_type(SLOTS, self.shape, self.backend)
+        types = recurrent_state_type(SLOTS, self.shape, self.target)
         return tuple(np.full(t.shape, np.nan, t.dtype) for t in types)
 
     def arguments(self, tokens, state, runs, width):
         """`tokens` has a run's rows in each entry. Rows and columns that must not count are NaN."""
-        rows = -(-len(runs) * width // self.backend.row_multiple) * self.backend.row_multiple
+        rows = -(-len(runs) * width // self.target.row_multiple) * self.target.row_multiple
         x = np.full((rows, -(-self.shape.columns // 128) * 128), np.nan, np.float32)
         for index, part in enumerate(tokens):
             x[index * width :][: len(part), : self.shape.columns] = part
@@ -89,7 +90,7 @@ class Layer:
 
     def __call__(self, tokens, state, runs, width):
         args, options = self.arguments(tokens, state, runs, width)
-        out, state = run(recur, *args, backend=self.backend, **options)
+        out, state = run(recur, *args, target=self.target, **options)
         out = f64(out)[: len(runs) * width].reshape(len(runs), width, -1)
         outs = [rows[: len(part)] for rows, part in zip(out, tokens, strict=True)]
         return outs, tuple(map(np.asarray, state))
@@ -180,9 +181,9 @@ def slot(state, index):
 
 
 @rules
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_steps_equal_float64(backend, rule):
-    layer = Layer(rule, backend)
+@pytest.mark.parametrize("target", TARGETS)
+def test_steps_equal_float64(target, rule):
+    layer = Layer(rule, target)
     x, y = layer.tokens(9), layer.tokens(4)
     runs = [(3, 0, 4), (0, 0, 0), (1, 0, 2)]
     (first, padding, short), state = layer([x[:4], y, y], layer.stale(), runs, 4)
@@ -202,9 +203,9 @@ def test_steps_equal_float64(backend, rule):
 
 
 @rules
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_prefill_equals_float64_and_steps_go_on_from_it(backend, rule):
-    layer = Layer(rule, backend)
+@pytest.mark.parametrize("target", TARGETS)
+def test_prefill_equals_float64_and_steps_go_on_from_it(target, rule):
+    layer = Layer(rule, target)
     x, y = layer.tokens(70), layer.tokens(5)
     runs = [(2, 0, 64, 3), (2, 64, 2), (0, 9, 0), (4, 0, 1)]
     outs, state = layer([x[:64], x[64:66], x[:64], y[:1]], layer.stale(), runs, CHUNK)
@@ -222,9 +223,9 @@ def test_prefill_equals_float64_and_steps_go_on_from_it(backend, rule):
 
 
 @rules
-@pytest.mark.parametrize("backend", NATIVE)
-def test_prefill_bears_a_repeated_token_and_strong_decay(backend, rule):
-    layer = Layer(rule, backend)
+@pytest.mark.parametrize("target", NATIVE)
+def test_prefill_bears_a_repeated_token_and_strong_decay(target, rule):
+    layer = Layer(rule, target)
     shape = layer.shape
     repeated, decaying = np.repeat(layer.tokens(1), 128, axis=0), layer.tokens(64)
     repeated[:, shape.step_column :] = 4.0
@@ -237,10 +238,10 @@ def test_prefill_bears_a_repeated_token_and_strong_decay(backend, rule):
 
 
 @rules
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("target", NATIVE)
 @pytest.mark.optimised
-def test_a_steps_bits_ignore_width_place_and_batch(backend, rule):
-    layer = Layer(rule, backend)
+def test_a_steps_bits_ignore_width_place_and_batch(target, rule):
+    layer = Layer(rule, target)
     x, other = layer.tokens(8), layer.tokens(4)
     outs, states = [], [layer.stale()]
     for position in range(8):
@@ -258,10 +259,10 @@ def test_a_steps_bits_ignore_width_place_and_batch(backend, rule):
 
 
 @rules
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("target", NATIVE)
 @pytest.mark.optimised
-def test_a_chunks_bits_ignore_the_call_and_follow_snapshots(backend, rule):
-    layer = Layer(rule, backend)
+def test_a_chunks_bits_ignore_the_call_and_follow_snapshots(target, rule):
+    layer = Layer(rule, target)
     other, *chunks = (layer.tokens(count) for count in (30, 64, 64, 41))
     runs = [(4, 0, 30), (1, 0, 64, 2), (1, 64, 64), (1, 128, 41, 3)]
     (_, *want), whole = layer([other, *chunks], layer.stale(), runs, CHUNK)
@@ -273,7 +274,7 @@ def test_a_chunks_bits_ignore_the_call_and_follow_snapshots(backend, rule):
     assert_same((rest, slot(state, 2)), (want[1:], slot(whole, 1)))
 
 
-@pytest.mark.parametrize("backend", NATIVE[:1])
+@pytest.mark.parametrize("target", NATIVE[:1])
 @pytest.mark.parametrize(
     "shape",
     [
@@ -282,8 +283,8 @@ def test_a_chunks_bits_ignore_the_call_and_follow_snapshots(backend, rule):
     ],
     ids=["delta", "mamba"],
 )
-def test_heads_find_their_keys(backend, shape):
-    layer = Layer(None, backend, shape)
+def test_heads_find_their_keys(target, shape):
+    layer = Layer(None, target, shape)
     x = layer.tokens(21)
     [read], state = layer([x[:20]], layer.stale(), [(1, 0, 20)], CHUNK)
     [decoded], state = layer([x[20:]], state, [(1, 20, 1)], 1)
@@ -293,10 +294,10 @@ def test_heads_find_their_keys(backend, shape):
 @pytest.mark.parametrize(("rule", "width"), [("mamba", 1), ("delta", CHUNK)])
 @pytest.mark.optimised
 def test_the_state_is_not_copied(rule, width):
-    layer = Layer(rule, Backend.PALLAS if ON_HOPPER else Backend.PORTABLE)
-    state = recurrent_state_type(200 if ON_HOPPER else 10_000, layer.shape, layer.backend)
+    layer = Layer(rule, HOPPER if ON_HOPPER else PORTABLE)
+    state = recurrent_state_type(200 if ON_HOPPER else 10_000, layer.shape, layer.target)
     args, options = layer.arguments([], state, [(1, 0, 1), (2, 0, 1)], width)
-    step = jax.jit(functools.partial(recur, backend=layer.backend, **options), donate_argnums=2)
+    step = jax.jit(functools.partial(recur, target=layer.target, **options), donate_argnums=2)
     scratch = step.lower(*args).compile().memory_analysis().temp_size_in_bytes
     assert scratch < 4 * min(leaf.size for leaf in state) / 2
 
@@ -305,8 +306,8 @@ def test_the_state_is_not_copied(rule, width):
 @rules
 @pytest.mark.parametrize("width", [2, CHUNK])
 def test_lowers_for_cuda(rule, width):
-    layer = Layer(rule, Backend.PALLAS, REAL[rule])
-    state = recurrent_state_type(SLOTS, layer.shape, Backend.PALLAS)
+    layer = Layer(rule, HOPPER, REAL[rule])
+    state = recurrent_state_type(SLOTS, layer.shape, HOPPER)
     args, options = layer.arguments([], state, [(1, 0, 1), (2, 0, 1)], width)
     assert "mosaic_gpu" in lower_for_cuda(recur, *args, **options)
 
@@ -322,5 +323,5 @@ def test_lowers_for_cuda(rule, width):
     ],
 )
 def test_other_sizes_have_a_reason(rule, change, reason):
-    assert why_no_recurrent_kernels(REAL[rule]) is None
-    assert reason in why_no_recurrent_kernels(dataclasses.replace(REAL[rule], **change))
+    assert choose_recur(HOPPER, REAL[rule]).kernel
+    assert reason in choose_recur(HOPPER, dataclasses.replace(REAL[rule], **change)).reason

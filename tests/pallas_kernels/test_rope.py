@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, pool_type, rope_store
-from tests.support.kernels import BACKENDS, error, f64, lower_for_cuda, lowers_kernels, normal, run
+from pallas_kernels import HOPPER, pool_type, rope_store
+from tests.support.kernels import TARGETS, error, f64, lower_for_cuda, lowers_kernels, normal, run
 
 cases = pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "normed", "places", "prefill"),
@@ -15,9 +15,9 @@ cases = pytest.mark.parametrize(
 )
 
 
-def inputs(heads, kv_heads, size, normed, places, backend):
+def inputs(heads, kv_heads, size, normed, places, target):
     tokens = np.size(places)
-    stored = pool_type(4, kv_heads, size, jnp.bfloat16, backend)
+    stored = pool_type(4, kv_heads, size, jnp.bfloat16, target)
     return (
         normal(0, 2, tokens, (heads + 2 * kv_heads) * size),
         normal(1, 2, size) if normed else None,
@@ -28,14 +28,14 @@ def inputs(heads, kv_heads, size, normed, places, backend):
 
 
 @cases
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_rope_store_equals_float64(backend, heads, kv_heads, size, normed, places, prefill):
+@pytest.mark.parametrize("target", TARGETS)
+def test_rope_store_equals_float64(target, heads, kv_heads, size, normed, places, prefill):
     qkv, norms, rotation, pool, places = args = inputs(
-        heads, kv_heads, size, normed, places, backend
+        heads, kv_heads, size, normed, places, target
     )
     before = f64(pool.view(jnp.bfloat16))
     queries, pool = run(
-        rope_store, *args, eps=0.1, dtype="bfloat16", backend=backend, prefill=prefill
+        rope_store, *args, eps=0.1, dtype="bfloat16", target=target, prefill=prefill
     )
 
     (batch, width), places = places.shape, np.asarray(places)
@@ -60,6 +60,6 @@ def test_rope_store_equals_float64(backend, heads, kv_heads, size, normed, place
 @lowers_kernels
 @cases
 def test_lowers_for_cuda(heads, kv_heads, size, normed, places, prefill):
-    args = inputs(heads, kv_heads, size, normed, places, Backend.PALLAS)
+    args = inputs(heads, kv_heads, size, normed, places, HOPPER)
     text = lower_for_cuda(rope_store, *args, eps=0.1, dtype="bfloat16", prefill=prefill)
     assert "mosaic_gpu" in text

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Backend, matmul, paged_attention
+from pallas_kernels import HOPPER, matmul, paged_attention
 from tests.pallas_kernels.test_attention import inputs
 from tests.support.kernels import lower_for_cuda, lowers_kernels, normal
 from tests.support.weights import weight_type
@@ -27,7 +27,7 @@ def marked(monkeypatch):
 
 @pytest.mark.parametrize("format", ["bfloat16", "q4_k"])
 def test_only_weights_that_are_read_once_are_marked_for_eviction(format, marked):
-    w = weight_type((256, 512), format, Backend.PALLAS)
+    w = weight_type((256, 512), format, HOPPER)
     for rows, want in ((256, []), (8, [True, True])):  # The first fetch, and the loop's.
         lower_for_cuda(matmul, jax.ShapeDtypeStruct((rows, 512), jnp.bfloat16), w, prefill=False)
         assert marked == want
@@ -35,7 +35,7 @@ def test_only_weights_that_are_read_once_are_marked_for_eviction(format, marked)
 
 def test_only_pages_that_are_read_once_are_marked_for_eviction(marked):
     def lower(heads, width, prefill):
-        args = inputs(normal(0, 1, width, heads, 128, dtype=jnp.bfloat16), 1, [64], Backend.PALLAS)
+        args = inputs(normal(0, 1, width, heads, 128, dtype=jnp.bfloat16), 1, [64], HOPPER)
         lower_for_cuda(paged_attention, *args, heads=heads, width=width, prefill=prefill)
 
     lower(2, 64, prefill=True)

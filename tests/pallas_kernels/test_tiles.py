@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend
+from pallas_kernels import HOPPER
 from pallas_kernels.matmul import tiles
 from pallas_kernels.matmul.tiles import Product, Tiles, by_rule, choose
 from pallas_kernels.weights import Stacked
@@ -63,7 +63,7 @@ def test_a_fused_gate_gives_the_same_bits_from_one_warpgroup_and_from_two(pair):
     weights = tuple(random_weight(i, (128, 768), format, KERNEL) for i, format in enumerate(pair))
     opened, values = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in weights)
     one, two = (
-        run(with_tiles(dataclasses.replace(PAIRED, warpgroups=count)), x, weights, backend=KERNEL)
+        run(with_tiles(dataclasses.replace(PAIRED, warpgroups=count)), x, weights, target=KERNEL)
         for count in (1, 2)
     )
     np.testing.assert_array_equal(one, two)
@@ -88,7 +88,7 @@ def test_shapes_of_the_shipped_table_are_right_and_exact(format, shape, matrices
         jnp.dot(x.astype(jnp.float32), w.dequantize(jnp.float32).T, precision="highest")
         for w in weights
     )
-    product = jax.jit(functools.partial(with_tiles(None), backend=KERNEL))
+    product = jax.jit(functools.partial(with_tiles(None), target=KERNEL))
     together = product(x, weights)
     want = want * jax.nn.silu(gate[0]) if gate else want
     assert error(f64(together).sum(0), want) < matrices * 2**-7  # Each is rounded to bfloat16.
@@ -99,7 +99,7 @@ def test_shapes_of_the_shipped_table_are_right_and_exact(format, shape, matrices
 @lowers_kernels
 def test_two_warpgroups_lower_for_cuda():
     x = jax.ShapeDtypeStruct((8, 4096), jnp.bfloat16)
-    w = weight_type((12288, 4096), "q4_k", Backend.PALLAS)
+    w = weight_type((12288, 4096), "q4_k", HOPPER)
     assert "mosaic_gpu" in lower_for_cuda(with_tiles(PAIRED), x, (w, w))
 
 
@@ -127,7 +127,7 @@ def test_a_shipped_entry_gives_a_row_the_same_bits_at_any_row_count(name, entry)
 
     product = product_of(name)
     weights = jax.jit(random_weights, static_argnums=0)(product, 0)
-    how = {"backend": KERNEL, "prefill": product.prefill, "activate": product.activate}
+    how = {"target": KERNEL, "prefill": product.prefill, "activate": product.activate}
     multiply = jax.jit(functools.partial(kernel.matmul, **how))
     *counts, most = (64, 128, 1024) if product.prefill else (8, 16, 32, 128)
     x = np.asarray(normal(0, most, product.inputs, dtype=jnp.bfloat16))
@@ -144,7 +144,7 @@ def test_a_shipped_entry_lowers_at_row_counts_that_were_not_timed(name, entry, m
 
     product = product_of(name)
     matrices = tuple(
-        weight_type((outputs, product.inputs), format, Backend.PALLAS)
+        weight_type((outputs, product.inputs), format, HOPPER)
         for format, outputs in product.weights[0]
     )
     weights = (Stacked(matrices) if matrices[1:] else matrices[0],) * len(product.weights)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, decode, encoded_types, pack, packing, repack
+from pallas_kernels import HOPPER, PORTABLE, decode, encoded_types, pack, packing, repack
 from pallas_kernels.formats.encodings import ENCODINGS
 from tests.support.kernels import normal
 from tests.support.weights import encoded, weight_type
@@ -56,10 +56,10 @@ def test_arrays_of_the_wrong_shape_are_refused():
         repack("q8_0", (np.zeros((4, 34), np.uint8),), (4, 64))
 
 
-@pytest.mark.parametrize("backend", [Backend.PORTABLE, Backend.PALLAS])
-def test_bfloat16_comes_back_unchanged(backend):
+@pytest.mark.parametrize("target", [PORTABLE, HOPPER])
+def test_bfloat16_comes_back_unchanged(target):
     values = normal(0, 70, 100, dtype=jnp.bfloat16)
-    weight, ids = packed(values, "bfloat16", backend), jnp.array([69, 0, 5])
+    weight, ids = packed(values, "bfloat16", target), jnp.array([69, 0, 5])
     np.testing.assert_array_equal(weight.dequantize(jnp.float32), values.astype(jnp.float32))
     np.testing.assert_array_equal(weight.rows(ids), values[ids].astype(jnp.float32))
 
@@ -69,4 +69,4 @@ def test_an_aligned_weight_takes_the_bytes_of_its_encoding(encoding):
     shape = (256, 512)
     parity_bits = 256 * 512 // 8 // 8 if encoding == "iq2_xxs" else 0  # The eighth signs.
     want = size(encoded_types(encoding, shape)) + parity_bits
-    assert size(weight_type(shape, encoding, Backend.PALLAS)) == want
+    assert size(weight_type(shape, encoding, HOPPER)) == want

@@ -9,10 +9,10 @@ import numpy as np
 from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.layers.linear import Table
 from jaxinfer.speculation.drafter import Seen, Tables
-from pallas_kernels import PAGE_SIZE, Backend, Experts, pack
+from pallas_kernels import PAGE_SIZE, PORTABLE, Experts, pack
 
-DECODE = Compute(Backend.PORTABLE, "float32")
-PREFILL = Compute(Backend.PORTABLE, "float32", prefill=True)
+DECODE = Compute(PORTABLE, "float32")
+PREFILL = Compute(PORTABLE, "float32", prefill=True)
 TABLE = np.array([[4, 1, 5, 0, 3, 2]])
 
 
@@ -20,7 +20,7 @@ def provider(read):
     """`read` gives a tensor's values by name."""
 
     def matrix(values):
-        return pack(values, "float32", Backend.PORTABLE)
+        return pack(values, "float32", PORTABLE)
 
     def provide(spec):
         values = jnp.concatenate([jnp.asarray(read(n), jnp.float32) for n, _ in spec.sources])

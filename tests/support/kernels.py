@@ -1,5 +1,6 @@
 """Runs an op in each way that this machine can: the reference, lowered, interpreted, for real."""
 
+import dataclasses
 import functools
 import os
 
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Backend, why_no_kernels
+from pallas_kernels import HOPPER, PORTABLE, Target
+from pallas_kernels.target import OLDEST_JAX
 
-ON_HOPPER = why_no_kernels(jax.devices()[0], jnp.bfloat16, 64) is None
-KERNEL = Backend.PALLAS if ON_HOPPER else Backend.INTERPRET
-CAN_LOWER = jax.__version_info__ >= (0, 11, 2)
+INTERPRETED = dataclasses.replace(HOPPER, kernels="interpreted")
+CAN_LOWER = jax.__version_info__ >= OLDEST_JAX
+ON_HOPPER = CAN_LOWER and Target.of(jax.devices()[0]).has_kernels
+KERNEL = HOPPER if ON_HOPPER else INTERPRETED
 CAN_RUN = ON_HOPPER or jax.__version_info__ >= (0, 12, 1)
 THOROUGH = ON_HOPPER or bool(os.environ.get("JAXINFER_TEST_THOROUGH"))
 
@@ -23,14 +26,14 @@ thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 under_cuda_jax = functools.partial(pytest.param, marks=[pytest.mark.thorough, pytest.mark.cuda_jax])
 slow_to_interpret = functools.partial(pytest.param, marks=pytest.mark.slow_to_interpret)
 
-BACKENDS = [Backend.PORTABLE, pytest.param(KERNEL, marks=runs_kernels)]
+TARGETS = [PORTABLE, pytest.param(KERNEL, marks=runs_kernels)]
 # XLA's own GPU products change with the row count, so the references are exact on a CPU only.
-EXACT_BACKENDS = BACKENDS[1:] if jax.default_backend() != "cpu" else BACKENDS
+EXACT_TARGETS = TARGETS[1:] if jax.default_backend() != "cpu" else TARGETS
 
 
 def run(op, *args, **options):
     result = jax.block_until_ready(op(*args, **options))
-    if options["backend"] is Backend.INTERPRET:
+    if options["target"] is INTERPRETED:
         from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
         assert not gpu_callbacks.get_races().races_found
@@ -38,7 +41,7 @@ def run(op, *args, **options):
 
 
 def lower_for_cuda(op, *args, **options):
-    traced = jax.jit(functools.partial(op, backend=Backend.PALLAS, **options)).trace(*args)
+    traced = jax.jit(functools.partial(op, target=HOPPER, **options)).trace(*args)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

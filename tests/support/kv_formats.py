@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from pallas_kernels import KV_FORMATS, Backend, pool_type
-from tests.support.kernels import BACKENDS, ON_HOPPER, f64
+from pallas_kernels import KV_FORMATS, PORTABLE, pool_type
+from tests.support.kernels import ON_HOPPER, TARGETS, f64
 
 # Every case compiles a program, so a card spends its time on the kernels alone.
-backends = pytest.mark.parametrize("backend", BACKENDS[1:] if ON_HOPPER else BACKENDS)
+targets = pytest.mark.parametrize("target", TARGETS[1:] if ON_HOPPER else TARGETS)
 unless_on_hopper = pytest.mark.skipif(ON_HOPPER, reason="the kernels themselves run here")
 ALL = " ".join(KV_FORMATS)
 
@@ -76,7 +76,7 @@ def littered_pool(kv_dtype, pages, kv_heads, size, byte=None):
         data = rng.integers(0, 256, count) if byte is None else np.full(count, byte)
         return data.astype(np.uint8).view(like.dtype).reshape(like.shape)
 
-    stored = pool_type(pages, kv_heads, size, jnp.bfloat16, Backend.PORTABLE, kv_dtype)
+    stored = pool_type(pages, kv_heads, size, jnp.bfloat16, PORTABLE, kv_dtype)
     return jax.tree.map(fill, stored)
 
 

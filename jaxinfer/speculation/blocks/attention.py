@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as ops
-from jaxinfer.layers.attention import Placement
+from jaxinfer.layers.attention import Placement, attention_choices
 from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.layers.cuts import Cut, by_groups
 from jaxinfer.layers.linear import Linear
@@ -45,9 +45,12 @@ class BlockAttention(nnx.Module):
         self.sinks = nnx.Param(provide(sinks)) if config.sinks else None
         self.out = Linear(provide, out, queries, body.output_bias, columns=own.times(body.head_dim))
 
+    def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
+        return attention_choices(target, self.body.head_dim, self.body.rotary_dims)
+
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         sizes = (capacity.pages, self.body.kv_heads, self.body.head_dim)
-        return ops.pool_type(*sizes, compute.dtype, compute.backend, compute.kv_dtype)
+        return ops.pool_type(*sizes, compute.dtype, compute.target, compute.kv_dtype)
 
     def __call__(
         self, x: jax.Array, pool: ops.Pool, batch: Batch, placement: Placement
@@ -63,7 +66,7 @@ class BlockAttention(nnx.Module):
             sinks=None if self.sinks is None else self.sinks.get_value(),
             heads=self.body.heads,
             width=batch.tokens.shape[1],
-            backend=compute.backend,
+            target=compute.target,
             prefill=False,
             kv_dtype=compute.kv_dtype,
             sight=self.sight,
@@ -85,7 +88,7 @@ class BlockAttention(nnx.Module):
         """One kernel reads both weights where they lie."""
         q, kv = self.q.weight.get_value(), self.kv.weight.get_value()
         weight = ops.stack([q, *(kv.parts if isinstance(kv, Stacked) else [kv])])
-        partials = ops.matmul(x, weight, backend=compute.backend, prefill=False)
+        partials = ops.matmul(x, weight, target=compute.target, prefill=False)
         if self.q.bias is None or self.kv.bias is None:
             return partials
         bias = jnp.concatenate([self.q.bias.get_value(), self.kv.bias.get_value()])
@@ -102,7 +105,7 @@ class BlockAttention(nnx.Module):
             placement.places,
             eps=self.body.norm_eps,
             dtype=compute.dtype,
-            backend=compute.backend,
+            target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
         )

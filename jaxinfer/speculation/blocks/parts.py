@@ -24,7 +24,7 @@ def affine(provide: Provider, name: str, outputs: int, inputs: int) -> Linear:
 def padded_rows(x: jax.Array, compute: Compute) -> jax.Array:
     """[..., K] -> [M, K]"""
     rows = x.reshape(-1, x.shape[-1])
-    return jnp.pad(rows, ((0, -len(rows) % compute.backend.row_multiple), (0, 0)))
+    return jnp.pad(rows, ((0, -len(rows) % compute.target.row_multiple), (0, 0)))
 
 
 def apply(linear: Linear, x: jax.Array, compute: Compute) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.layers.shapes import LatentShape
 from jaxinfer.models.config import BlockShape, ModelConfig, YarnScaling
 from jaxinfer.models.decoder import Block, rotary_speeds
-from pallas_kernels import Backend, Experts, pack
+from pallas_kernels import PORTABLE, Experts, pack
 from tests.support.families import oracle
 from tests.support.kernels import error, f64
 
@@ -58,20 +58,20 @@ def layer_and_pool(name, dtype):
         if "self_attn" not in spec.name:
             return None
         parts = [recorded(name)[0][source.split("self_attn.")[1]] for source, _ in spec.sources]
-        values, held = np.concatenate(parts), lambda x: pack(x, dtype, Backend.PORTABLE)
+        values, held = np.concatenate(parts), lambda x: pack(x, dtype, PORTABLE)
         if spec.experts:
             return Experts(jax.vmap(held)(values))
         return held(values) if spec.is_matrix else values
 
     shape = BlockShape("latent" if CONFIGS[name].latent else "attention", None)
     layer = Block(provide, "block", shape, CONFIGS[name]).mixer
-    return layer, jnp.zeros_like(layer.state_type(Capacity(4, 1), Compute(Backend.PORTABLE, dtype)))
+    return layer, jnp.zeros_like(layer.state_type(Capacity(4, 1), Compute(PORTABLE, dtype)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def forward(name, layer, pool, x, starts):
     """x [B, W, hidden]. The first sequence is the one that is compared."""
-    compute = Compute(Backend.PORTABLE, x.dtype.name, prefill=x.shape[1] == 64)
+    compute = Compute(PORTABLE, x.dtype.name, prefill=x.shape[1] == 64)
     table = jnp.array([[2, 0], [1, 3]])[: len(x)]
     batch = Batch(jnp.zeros(x.shape[:2], int), starts, starts, table, compute)
     speeds = rotary_speeds(CONFIGS[name])

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxinfer.layers.attention import Attention, AttentionShape, Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
-from pallas_kernels import Backend, pack, total
+from pallas_kernels import PORTABLE, pack, total
 from tests.support.kernels import error, normal
 
 TOKENS, SIZE = 8, 16
@@ -21,13 +21,13 @@ def attend(kv_dtype, kv_scales):
 
     def provide(spec):
         values = jnp.concatenate([tensor(*source) for source in spec.sources])
-        return pack(values, "float32", Backend.PORTABLE) if spec.is_matrix else values
+        return pack(values, "float32", PORTABLE) if spec.is_matrix else values
 
     @jax.jit
     def forward(x):
         shape = AttentionShape(SIZE, 1, 1, SIZE, False, False, False, 1e-6, kv_scales)
         layer = Attention(provide, "attention", shape)
-        compute = Compute(Backend.PORTABLE, "float32", kv_dtype=kv_dtype)
+        compute = Compute(PORTABLE, "float32", kv_dtype=kv_dtype)
         zero = jnp.zeros(1, int)
         batch = Batch(jnp.zeros((1, TOKENS), int), zero, zero, zero[None], compute)
         unturned = jnp.tile(jnp.arange(SIZE) < SIZE // 2, (TOKENS, 1)).astype(jnp.float32)

@@ -15,7 +15,7 @@ from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.layers.delta import GatedDelta
 from jaxinfer.layers.mamba import Mamba
 from jaxinfer.layers.shapes import DeltaShape, MambaShape
-from pallas_kernels import Backend, pack
+from pallas_kernels import PORTABLE, pack
 
 HIDDEN, EPS, PROMPT, DECODED = 24, 1e-3, 70, 3
 
@@ -72,11 +72,11 @@ def test_layer_equals_transformers(family):
     def provide(spec):
         assert spec.shapes == tuple(tensors[name].shape for name, _ in spec.sources)
         joined = jnp.asarray(np.concatenate([tensors.pop(name) for name, _ in spec.sources]))
-        return pack(joined, "float32", Backend.PORTABLE) if spec.is_matrix else joined
+        return pack(joined, "float32", PORTABLE) if spec.is_matrix else joined
 
     layer = layer_type(provide, "layer", HIDDEN, shape, EPS)
     assert not tensors
-    compute = functools.partial(Compute, Backend.PORTABLE, "float32")
+    compute = functools.partial(Compute, PORTABLE, "float32")
 
     def run(rows, state, starts, lengths, prefill):
         tokens = np.zeros((len(starts), len(rows) // len(starts)), np.int32)

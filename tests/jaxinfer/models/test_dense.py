@@ -6,11 +6,11 @@ import pytest
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.models.decoder import Decoder
-from pallas_kernels import pack
+from pallas_kernels import HOPPER, PORTABLE, pack
 from tests.support.checkpoints import write_tiny
-from tests.support.kernels import ON_HOPPER, Backend
+from tests.support.kernels import ON_HOPPER
 
-COMPUTE = Compute(Backend.PALLAS if ON_HOPPER else Backend.PORTABLE, "bfloat16")
+COMPUTE = Compute(HOPPER if ON_HOPPER else PORTABLE, "bfloat16")
 
 
 @jax.jit
@@ -27,7 +27,7 @@ def test_verifying_several_tokens_gives_the_bits_of_decoding_them(tmp_path):
 
     def provide(spec):
         values = jnp.concatenate([checkpoint.read(name) for name, _ in spec.sources])
-        return pack(values, "bfloat16", COMPUTE.backend) if spec.is_matrix else values
+        return pack(values, "bfloat16", COMPUTE.target) if spec.is_matrix else values
 
     model = Decoder(checkpoint.config, provide)
     tokens = np.random.default_rng(0).integers(3, 331, 70)

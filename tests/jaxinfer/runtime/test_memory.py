@@ -9,10 +9,8 @@ from benchmarks import memory as benchmark
 from jaxinfer.checkpoints import shipped_config
 from jaxinfer.errors import OptionError
 from jaxinfer.options import Options
-from jaxinfer.planning.device import choose_backend, named_device
 from jaxinfer.planning.plan import Asked, estimate_runtime
 from jaxinfer.service import Service, estimate_model
-from pallas_kernels import Backend
 from tests.support.gguf_files import write_gguf
 
 QWEN = shipped_config("Qwen3-32B")
@@ -104,13 +102,13 @@ def test_a_step_counts_only_the_chosen_experts():
     ],
 )
 def test_each_kind_of_layer_says_whether_the_kernels_suit_it(name, part, change, reason):
-    config, card = shipped_config(name), named_device("h100", None)
-    assert choose_backend(card, "auto", "bfloat16", config)[0] is Backend.PALLAS
+    config = shipped_config(name)
+    assert estimate("h100", config)["kernels"] == "pallas"
     odd = dataclasses.replace(
         config, **{part: dataclasses.replace(getattr(config, part), **change)}
     )
-    backend, path = choose_backend(card, "auto", "bfloat16", odd)
-    assert backend is Backend.PORTABLE and reason in path
+    report = estimate("h100", odd)
+    assert report["kernels"] == "mixed" and reason in report["path"]
 
 
 def test_a_latent_cache_refuses_the_formats_that_it_lacks():

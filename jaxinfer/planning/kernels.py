@@ -1,0 +1,106 @@
+"""Which of a model's ops run their kernels on a device, and why the others do not."""
+
+import functools
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+import pallas_kernels as ops
+from jaxinfer.errors import OptionError
+from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.options import Options
+from jaxinfer.planning.cards import Card
+from jaxinfer.planning.device import Device
+from jaxinfer.planning.stored import StoredModel
+from jaxinfer.weights.layout import outline
+from pallas_kernels.target import OLDEST_JAX
+
+
+@dataclass(frozen=True)
+class Kernels:
+    target: ops.Target
+    portable_because: str | None = None  # Set if no op at all runs its kernel.
+    # Otherwise, the ops that run their references.
+    fallbacks: tuple[ops.Choice, ...] = ()
+    drafter_fallbacks: tuple[ops.Choice, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Batch jobs store this. A drafter cannot change a result, so its ops do not count."""
+        if self.portable_because:
+            return "portable"
+        return "mixed" if self.fallbacks else "pallas"
+
+    @property
+    def runs_references(self) -> bool:
+        return bool(self.portable_because or self.fallbacks or self.drafter_fallbacks)
+
+    @property
+    def reasons(self) -> str:
+        """Why any reference runs. Ops that fall back for one reason are named together."""
+        groups: dict[str | None, list[str]] = {}
+        for owner, choices in (("", self.fallbacks), ("the drafter's ", self.drafter_fallbacks)):
+            for op, reason in choices:
+                groups.setdefault(reason, []).append(owner + op)
+        named = (f"{' and '.join(names)} ({reason})" for reason, names in groups.items())
+        return self.portable_because or ", ".join(named)
+
+    def __str__(self) -> str:
+        if self.portable_because:
+            return f"portable path ({self.reasons})"
+        return f"Pallas kernels, except {self.reasons}" if self.reasons else "Pallas kernels"
+
+
+def choose_kernels(model: StoredModel, options: Options, device: Device) -> Kernels:
+    """Under `kernels="pallas"`, refuses if any op would run its reference."""
+    target = device.target
+    if isinstance(device.handle, Card) and not target.architecture and options.kernels == "pallas":
+        target = ops.HOPPER  # Only the card's size was given.
+    if reason := _portable_because(target, options, device):
+        kernels = Kernels(target.without_kernels(), reason)
+    else:
+        blocks = model.config.blocks
+        mixers = outline(model.config, model.drafter, device.split).mixers
+        common = [ops.choose_matmul(target), ops.choose_add_norm(target)]
+        if any(isinstance(block.mlp, MoeShape) for block in blocks):
+            common.append(ops.choose_route(target))
+        own = _fallbacks([*common, *_choices(mixers[: len(blocks)], target)])
+        drafters = _fallbacks(_choices(mixers[len(blocks) :], target))
+        kernels = Kernels(target, None, own, tuple(one for one in drafters if one not in own))
+    if options.kernels == "pallas" and kernels.runs_references:
+        raise OptionError(f"kernels='pallas' cannot run: {kernels.reasons}")
+    return kernels
+
+
+def _choices(mixers: Iterable[Any], target: ops.Target) -> list[ops.Choice]:
+    """Some entries are None, and some of a drafter's only hold state."""
+    layers = (mixer for mixer in mixers if hasattr(mixer, "choices"))
+    return [choice for layer in layers for choice in layer.choices(target)]
+
+
+def _fallbacks(choices: Iterable[ops.Choice]) -> tuple[ops.Choice, ...]:
+    return tuple(choice for choice in dict.fromkeys(choices) if not choice.kernel)
+
+
+def _portable_because(target: ops.Target, options: Options, device: Device) -> str | None:
+    if options.kernels == "portable":
+        return "as asked"
+    if device.is_cpu and not jax.config.values["jax_platforms"] and _has_nvidia_gpu():
+        return "this machine's GPU is UNUSED: install jaxinfer[cuda] on Python 3.12 or newer"
+    if not target.has_kernels:
+        return f"the kernels need a Hopper GPU, and this is {device.kind}"
+    if not isinstance(device.handle, Card) and jax.__version_info__ < OLDEST_JAX:
+        return f"the kernels need jax 0.11.2 or newer (Python 3.12), and this is {jax.__version__}"
+    if options.dtype != "bfloat16":
+        return f"the kernels compute in bfloat16, not {options.dtype}"
+    return None
+
+
+@functools.cache
+def _has_nvidia_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    return tool is not None and b"GPU " in subprocess.run([tool, "-L"], capture_output=True).stdout
