@@ -22,7 +22,7 @@ def test_every_family_has_a_case():
 def test_a_step_a_round_and_a_prefill_lower_for_cuda(name):
     with as_h100():
         plan = cases.plan_case(name, "auto", 256)
-    assert plan.info()["kernels"] == "pallas"
+    assert plan.info()["kernels"] == ("mixed" if cases.CASES[name].mixed else "pallas")
     catalog = plan.catalog
     programs = (
         catalog.decode_name(256),

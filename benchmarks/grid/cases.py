@@ -25,6 +25,9 @@ class Case:
     model: str | Mapping[str, Any]  # A shipped shape, or the keys of a config.json.
     drafter: str  # "mtp", "ngram", "draft" for a copy of the model, or a shipped drafter.
     k: int = 3  # When pinned.
+    # Whether some op runs its reference on an H100. Users are then not promised exactness, but it
+    # is checked all the same: those references take one sequence at a time, so it should hold.
+    mixed: bool = False
 
 
 def _config(family: str, vocab: int, hidden: int, mlp: int, heads: int, kv_heads: int) -> dict:
@@ -42,6 +45,17 @@ def _config(family: str, vocab: int, hidden: int, mlp: int, heads: int, kv_heads
 
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# Nemotron Nano 4B's widths. No kernel takes its Mamba heads of 80.
+NEMOTRON_NANO = _config("nemotron_h", 131072, 3136, 12544, 40, 8) | {
+    "num_hidden_layers": 3,
+    "hybrid_override_pattern": "M*-",
+    "mamba_num_heads": 96,
+    "mamba_head_dim": 80,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "conv_kernel": 4,
+}
+_ODD_HEADS = _config("llama", 32000, 3072, 8192, 32, 8) | {"head_dim": 96}
 CASES = {
     "llama": Case(_config("llama", 128256, 4096, 14336, 32, 8), "draft", k=2),
     "qwen2": Case(_config("qwen2", 152064, 3584, 18944, 28, 4), "ngram"),
@@ -56,6 +70,8 @@ CASES = {
         k=7,
     ),
     "mistral4": Case("Mistral-Small-4-119B-2603-NVFP4", "ngram"),
+    "nemotron_nano": Case(NEMOTRON_NANO, "ngram", mixed=True),
+    "odd_heads": Case(_ODD_HEADS, "ngram", mixed=True),
 }
 
 
