@@ -166,10 +166,15 @@ class Service:
         tools: Tools | None = None,
         continue_final_message: bool = False,
         caller: Caller | None = None,
+        defer_grammar: bool = False,
     ) -> Request:
-        """Tokenises and checks a request, or raises `RequestError`. Nothing runs yet."""
+        """Tokenises and checks a request, or raises `RequestError`. Nothing runs yet.
+
+        A new grammar can take seconds to compile. `defer_grammar` leaves that to `astream`, which
+        has threads set aside for it, and which then raises the error if there is one.
+        """
         with self._counting_refusals():
-            return self._builder.build(
+            request = self._builder.build(
                 prompt,
                 token_ids,
                 messages,
@@ -179,29 +184,29 @@ class Service:
                 continue_final_message,
                 caller or Caller(),
             )
+            return request if defer_grammar else _compiled(request)
 
     def preparer(
         self,
         params: SamplingParams | None,
         request_id: str | None = None,
         caller: Caller | None = None,
+        *,
+        defer_grammar: bool = False,
     ) -> Callable[[TextOrIds], Request]:
         """`prepare` for many texts or lists of ids. Their settings are checked and copied once."""
         build = self._builder.for_prompts(params, request_id, caller or Caller())
-        return self._counting_refusals()(build)
+        return self._counting_refusals()(build if defer_grammar else lambda p: _compiled(build(p)))
 
     async def off_loop(self, fn: Callable[..., T], *args: Any, caller: Caller | None = None) -> T:
         """Runs work that grows with a request on a worker thread, or raises `QueueFullError`.
 
         Pass the request's text or bytes among `args`: large ones have threads of their own.
         Callers take turns at the threads.
-        If `fn` prepares a request with a new constraint, all that it does before that runs twice.
+        If `fn` prepares a request, it should set `defer_grammar`.
         """
-        try:
+        with self._counting_busy_workers():
             return await self._workers.run(caller or Caller(), fn, *args)
-        except QueueFullError:
-            self.observations.refused("workers_busy")
-            raise
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         """Starts at the first `next`. Closing or dropping the iterator cancels every choice."""
@@ -210,16 +215,24 @@ class Service:
                 yield reply.take_delta()
 
     async def astream(
-        self, *requests: Request, whole: bool = False, inbox: Inbox | None = None
+        self,
+        *requests: Request,
+        whole: bool = False,
+        inbox: Inbox | None = None,
+        held_bytes: int = 0,
     ) -> AsyncGenerator[Delta, None]:
         """As `stream`, except that a reader that falls behind gets fewer, larger deltas.
 
         Several requests are admitted all or none, and their choices are numbered through them.
         Set `whole` if the deltas are kept until the end, so that they count as memory in use.
         Unread events wait in `inbox`, which a server gives so that it can measure them.
+        `held_bytes` is the memory that the requests take while they wait for a deferred grammar.
         """
-        with self._counting_refusals():
+        with self._counting_refusals(), self._counting_busy_workers():
             check_prompt_logprobs(requests)
+            for request in requests:
+                if (factory := request.guide_factory) and not factory.compiled:
+                    await self._workers.compile(request.jobs[0].caller, held_bytes, factory.compile)
         replies = self._replies(*requests)
         indices = {reply: index for index, reply in enumerate(replies)}
         # A delta does not say whether its text came before a call or after it.
@@ -394,6 +407,14 @@ class Service:
             self.observations.refused("invalid")
             raise
 
+    @contextmanager
+    def _counting_busy_workers(self) -> Iterator[None]:
+        try:
+            yield
+        except QueueFullError:
+            self.observations.refused("workers_busy")
+            raise
+
     def _replies(self, *requests: Request) -> list[Reply]:
         return [reply for request in requests for reply in replies_to(request, self._tokenizer)]
 
@@ -409,6 +430,12 @@ class Service:
                 for reply in running.apply(self._waiter.get(inbox, quietly)):
                     yield reply
                     quietly = streams  # A bar would erase the line that the reader is printing.
+
+
+def _compiled(request: Request) -> Request:
+    if request.guide_factory is not None:
+        request.guide_factory.compile()
+    return request
 
 
 def _over(defaults: SamplingParams, planned: planning.ModelPlan) -> SamplingParams:

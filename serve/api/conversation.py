@@ -31,6 +31,7 @@ class Conversation:
             tools=self.tools,
             continue_final_message=self.continues,
             caller=door.caller,
+            defer_grammar=True,
         )
 
     def token_ids(self, door: Door) -> list[int]:

@@ -87,6 +87,7 @@ class Call:
         self.backlog = Backlog()
         self._door = door
         self._context = context
+        self._request_bytes = 0
         self._timeout = asyncio.timeout(None)  # Dropping the call makes it expire.
         self._dropped: Refusal | None = None
         self._headers_sent = False
@@ -115,6 +116,7 @@ class Call:
     async def request(self) -> bytes:
         if (data := await self.receive()) is None:
             raise RequestError("the call has no request")
+        self._request_bytes = len(data)
         return data
 
     async def off_loop(self, fn: Callable[[bytes], T]) -> T:
@@ -125,7 +127,10 @@ class Call:
         self, request: Request, whole: bool = False
     ) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
         self.backlog.add_requests([request])
-        stream = self._door.service.astream(request, whole=whole, inbox=self.backlog.inbox)
+        held = self.backlog.size + self._request_bytes
+        stream = self._door.service.astream(
+            request, whole=whole, inbox=self.backlog.inbox, held_bytes=held
+        )
         return contextlib.aclosing(stream)
 
     async def send(self, response: Message) -> None:

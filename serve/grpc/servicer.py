@@ -46,6 +46,7 @@ def _prepare(service: Service, caller: Caller, data: bytes) -> Request:
         tools=conversations.tools_from_proto(request),
         continue_final_message=request.continue_final_message,
         caller=caller,
+        defer_grammar=True,
     )
 
 

@@ -51,6 +51,7 @@ def prepare(service: Service, caller: Caller, data: bytes) -> tuple[Request, boo
         params=_params(message.sampling_params),
         request_id=message.request_id or None,
         caller=caller,
+        defer_grammar=True,
     )
     return request, message.stream
 

@@ -92,8 +92,11 @@ class Endpoint:
 
 async def _generate(service: Service, answer: Answer, reply: "Reply") -> bytes | None:
     """Sends the events of a stream, or else returns the whole body."""
-    reply.backlog.add_requests(answer.requests)
-    deltas = service.astream(*answer.requests, whole=not answer.streams, inbox=reply.backlog.inbox)
+    backlog = reply.backlog
+    backlog.add_requests(answer.requests)
+    deltas = service.astream(
+        *answer.requests, whole=not answer.streams, inbox=backlog.inbox, held_bytes=backlog.size
+    )
     async with aclosing(deltas) as stream:
         if answer.streams:
             await reply.events(answer, stream)

@@ -1,15 +1,13 @@
-"""Decides whether a request needs a guide, and compiles what the guide will follow."""
+"""Decides whether a request needs a guide, and what the guide will follow."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from jaxinfer.engine.guide import Guide
 from jaxinfer.errors import RequestError
 from jaxinfer.params import SamplingParams
-from jaxinfer.service.prepare.guides import ReplyGuide, Rules, Thinking
-from jaxinfer.service.prepare.workers import before_waiting
+from jaxinfer.service.prepare.guides import GuideFactory, Rules, Thinking
 from jaxinfer.text.chat.parser import ReplyFormat
 from jaxinfer.text.chat.scanner import SPACE
 from jaxinfer.text.chat.tools import Tools
@@ -21,7 +19,7 @@ from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 class Constrained(NamedTuple):
     params: SamplingParams
     reply: ReplyFormat
-    guide: Callable[[], Guide] | None = None
+    guide: GuideFactory | None = None
 
 
 class Constraints:
@@ -57,10 +55,13 @@ class Constraints:
         thinking = self._thinking(params, reply)
         if grammar is None and thinking is None:
             return Constrained(params, reply)
-        matcher = None if grammar is None else self._matchers.compile(grammar, salt, before_waiting)
+        matcher = None if grammar is None else self._matchers.cached(grammar, salt)
         trigger = None if grammar is None else grammar.trigger
         rules = Rules(self._vocab_size, ends, thinking, matcher, trigger)
-        return Constrained(params, replace(reply, guided=True), partial(ReplyGuide, rules))
+        later = None
+        if grammar is not None and matcher is None:
+            later = partial(self._matchers.compile, grammar, salt)
+        return Constrained(params, replace(reply, guided=True), GuideFactory(rules, later))
 
     def _able_to_end(
         self, given: SamplingParams, params: SamplingParams, grammar: Grammar

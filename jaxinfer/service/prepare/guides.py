@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llguidance import LLMatcher
@@ -39,6 +39,31 @@ class _Phase(enum.Enum):
     WAITING = enum.auto()  # For the trigger.
     MATCHING = enum.auto()
     FREE = enum.auto()
+
+
+class GuideFactory:
+    """Makes a guide for each choice of a request.
+
+    `compile_matcher` is given if the rules still lack their grammar's matcher.
+    """
+
+    def __init__(self, rules: Rules, compile_matcher: Callable[[], LLMatcher] | None) -> None:
+        self._rules = rules
+        self._compile_matcher = compile_matcher
+
+    @property
+    def compiled(self) -> bool:
+        return self._compile_matcher is None
+
+    def compile(self) -> None:
+        """Raises `RequestError` if the grammar cannot be enforced."""
+        if compile_matcher := self._compile_matcher:
+            self._rules = replace(self._rules, matcher=compile_matcher())
+            self._compile_matcher = None
+
+    def __call__(self) -> "ReplyGuide":
+        self.compile()
+        return ReplyGuide(self._rules)
 
 
 class ReplyGuide:

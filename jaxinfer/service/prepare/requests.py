@@ -21,6 +21,7 @@ from jaxinfer.params import SamplingParams, constraints_of, with_defaults
 from jaxinfer.service.callers import prefix_salt
 from jaxinfer.service.prepare.constraints import Constrained, Constraints
 from jaxinfer.service.prepare.conversations import Conversation, read_conversation
+from jaxinfer.service.prepare.guides import GuideFactory
 from jaxinfer.service.prepare.snapshot_positions import Marks, chat_marks
 from jaxinfer.text.chat.format import CALL_MARKERS
 from jaxinfer.text.chat.messages import Messages
@@ -46,6 +47,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # Those that were asked for, without end tokens.
     skip_special: bool = True
     include_stop: bool = False
+    guide_factory: GuideFactory | None = None  # The `guide` of each of its jobs.
 
     @property
     def prompt_token_ids(self) -> tuple[int, ...]:
@@ -97,7 +99,7 @@ class RequestBuilder:
             context = self._limits.context
             chat = self._conversation(messages, given, tools, continue_final_message, context)
         ids = self._prompt_ids(prompt, token_ids, chat, params)
-        self._max_tokens(len(ids), replace(params, min_tokens=None))  # Before compiling.
+        self._max_tokens(len(ids), replace(params, min_tokens=None))  # Before making a grammar.
         settings = self._constrain(given, params, tools, chat, caller)
         marks = Marks()
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
@@ -158,6 +160,7 @@ class RequestBuilder:
             stop_token_ids=frozenset(params.stop_token_ids or ()),
             skip_special=params.skip_special_tokens is not False,
             include_stop=bool(params.include_stop_str_in_output),
+            guide_factory=guide,
         )
 
     def ids_of(self, prompt: TextOrIds, bare: bool = False) -> tuple[int, ...]:

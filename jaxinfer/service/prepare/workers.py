@@ -1,7 +1,6 @@
 """Threads for the work that grows with a request, which an event loop must not do."""
 
 import asyncio
-import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -23,33 +22,17 @@ MAX_HELD_BYTES = 256 * 2**20
 _THREADS = 32
 # Each thread that parses in Python takes turns at the GIL with the engine and the event loop.
 _LARGE_THREADS = 2
-_WAITING_THREADS = 8
-
-_thread = threading.local()
-
-
-class _MustWait(BaseException):
-    """Not an `Exception`, so that no handler on the way takes it for a failure."""
-
-
-def before_waiting() -> None:
-    """On a thread that quick calls share, ends this call so that it starts again on another."""
-    if getattr(_thread, "shared", False):
-        raise _MustWait
+_GRAMMAR_THREADS = 8
 
 
 class Workers:
-    """Calls whose text and bytes arguments are large wait only for each other.
-
-    So do those that reach `before_waiting`. Up to that point they run twice.
-    """
+    """Has three lanes, so that neither large requests nor new grammars delay the quick ones."""
 
     def __init__(self) -> None:
-        self._usual = _Lane(_THREADS, "jaxinfer-worker", shared=True)
-        self._large = _Lane(_LARGE_THREADS, "jaxinfer-large-worker", shared=True)
-        self._waiting = _Lane(_WAITING_THREADS, "jaxinfer-waiting-worker", shared=False)
-        self._lanes = (self._usual, self._large, self._waiting)
-        self._awaited: set[Callable[[], Any]] = set()
+        self._usual = _Lane(_THREADS, "jaxinfer-worker")
+        self._large = _Lane(_LARGE_THREADS, "jaxinfer-large-worker")
+        self._grammars = _Lane(_GRAMMAR_THREADS, "jaxinfer-grammar-worker")
+        self._awaited: set[Future[Any]] = set()
 
     @property
     def busy(self) -> bool:
@@ -60,25 +43,30 @@ class Workers:
         """If cancelled, a call that has not begun never does."""
         size = sum(len(arg) for arg in args if isinstance(arg, str | bytes | bytearray))
         lane = self._large if size >= LARGE_BYTES else self._usual
-        work = partial(fn, *args)
-        self._awaited.add(work)
+        return await self._result(lane.submit(caller, size, partial(fn, *args)))
+
+    async def compile(self, caller: Caller, size: int, work: Callable[[], None]) -> None:
+        """For a grammar. `size` is the bytes that its request holds meanwhile."""
+        await self._result(self._grammars.submit(caller, min(size, MAX_HELD_BYTES), work))
+
+    async def _result(self, future: Future[T]) -> T:
+        self._awaited.add(future)
         try:
-            with contextlib.suppress(_MustWait):
-                return await asyncio.wrap_future(lane.submit(caller, size, work))
-            return await asyncio.wrap_future(self._waiting.submit(caller, size, work))
+            return await asyncio.wrap_future(future)
         finally:
-            self._awaited.discard(work)
+            self._awaited.discard(future)
+            del future  # A traceback holds this frame, and a cycle would keep the request.
 
     def close(self) -> None:
-        for lane in self._lanes:
+        for lane in (self._usual, self._large, self._grammars):
             lane.close()
 
 
 class _Lane:
     """The pool only lends its threads. Which call a thread takes is the fair queue's choice."""
 
-    def __init__(self, threads: int, name: str, *, shared: bool) -> None:
-        self._pool = ThreadPoolExecutor(threads, name, lambda: setattr(_thread, "shared", shared))
+    def __init__(self, threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(threads, name)
         self._lock = threading.Lock()
         self._queue = FairQueue[Future[Any]]()
         self._work: dict[Future[Any], Callable[[], Any]] = {}

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -56,27 +56,30 @@ class Matchers:
         self._kept: OrderedDict[_Key, LLMatcher | str] = OrderedDict()
         self._pending: dict[_Key, Future[LLMatcher | str]] = {}
 
-    def compile(
-        self, grammar: Grammar, salt: bytes, before_waiting: Callable[[], None]
-    ) -> LLMatcher:
-        """The result is shared: take a `deep_copy` to use it.
+    def compile(self, grammar: Grammar, salt: bytes) -> LLMatcher:
+        """The result is shared: take a `deep_copy` to use it. A new grammar can take seconds.
 
         It is shared only by those with the same `salt`, since a quick answer would show that
-        someone had sent this grammar. Unless it is at hand, `before_waiting` is called first, and
-        may raise.
+        someone had sent this grammar.
         """
-        outcome = self._outcome(_Key(grammar, salt), before_waiting)
-        if isinstance(outcome, str):
-            raise RequestError(outcome)
-        return outcome
+        return _unless_refused(self._outcome(_Key(grammar, salt)))
 
-    def _outcome(self, key: _Key, before_waiting: Callable[[], None]) -> LLMatcher | str:
+    def cached(self, grammar: Grammar, salt: bytes) -> LLMatcher | None:
+        """What `compile` would give, or None if that would have to wait."""
+        with self._lock:
+            outcome = self._recall(_Key(grammar, salt))
+        return None if outcome is None else _unless_refused(outcome)
+
+    def _recall(self, key: _Key) -> LLMatcher | str | None:
+        if key in self._kept:
+            self._kept.move_to_end(key)
+        return self._kept.get(key)
+
+    def _outcome(self, key: _Key) -> LLMatcher | str:
         ours: Future[LLMatcher | str] = Future()
         with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
-                return self._kept[key]
-            before_waiting()
+            if (outcome := self._recall(key)) is not None:
+                return outcome
             pending = self._pending.setdefault(key, ours)
         if pending is ours:
             try:
@@ -151,6 +154,12 @@ class _Vocabulary:
             ids.append(self._ids[piece])
             start += len(piece)
         return ids
+
+
+def _unless_refused(outcome: LLMatcher | str) -> LLMatcher:
+    if isinstance(outcome, str):
+        raise RequestError(outcome)
+    return outcome
 
 
 def _after_trial(grammar: Grammar) -> str:

@@ -34,7 +34,7 @@ def translate(door: Door, body: Fields) -> Answer:
     if not adds_start:
         context = door.service.info()["max_context"]
         prompts = [bare_ids(door.service, p, context) if isinstance(p, str) else p for p in prompts]
-    prepare = door.service.preparer(params, delivery.request_id, door.caller)
+    prepare = door.service.preparer(params, delivery.request_id, door.caller, defer_grammar=True)
     requests = list(_within_echo_limit(map(prepare, prompts), delivery, body))
     head = {"id": f"cmpl-{requests[0].id}", "object": "text_completion", "model": model}
     return Chunks(requests, delivery, head, _Choices(requests, params, delivery, speller).write)

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxinfer import InternalError, RequestError, SamplingParams
+from jaxinfer.errors import QueueFullError
 from jaxinfer.service import Caller
+from jaxinfer.service.prepare import workers
 from jaxinfer.text.constraints import matchers
 from tests.support.chat import serve
 
@@ -43,18 +45,26 @@ def prepare(model, regex):
     return model.prepare(prompt="Hi", params=SamplingParams(regex=regex))
 
 
+async def as_a_server(model, regex, held_bytes=0):
+    params = SamplingParams(regex=regex, max_tokens=1)
+    request = await model.off_loop(
+        lambda: model.prepare(prompt="Hi", params=params, defer_grammar=True)
+    )
+    return "".join([delta.text async for delta in model.astream(request, held_bytes=held_bytes)])
+
+
 @pytest.mark.parametrize("different", [1, 40])
 def test_requests_that_wait_for_a_trial_keep_no_other_waiting(trials, different):
     async def crowd(model):
-        regexes = [f"a{index % different}" for index in range(40)]
-        waiting = asyncio.gather(*(model.off_loop(prepare, model, regex) for regex in regexes))
-        others = asyncio.gather(*(model.off_loop(prepare, model, r) for r in (None, "known")))
+        regexes = [f"7{index % different}" for index in range(40)]
+        waiting = asyncio.gather(*(as_a_server(model, regex) for regex in regexes))
+        others = asyncio.gather(*(as_a_server(model, regex) for regex in (None, "known")))
         try:
             await asyncio.wait_for(others, PATIENCE)
             assert len(trials.started) <= 1 + 4
         finally:
             trials.release.set()
-        assert all(request.jobs[0].guide for request in await waiting)
+        assert await waiting == ["7"] * 40
 
     with serve("Qwen3") as model:
         trials.release.set()
@@ -62,6 +72,22 @@ def test_requests_that_wait_for_a_trial_keep_no_other_waiting(trials, different)
         trials.release.clear()
         asyncio.run(crowd(model))
     assert len(trials.started) == 1 + different
+
+
+def test_what_waits_for_a_trial_is_bounded(trials):
+    async def crowd(model):
+        size = workers.MAX_HELD_BYTES // 2
+        tasks = [asyncio.create_task(as_a_server(model, "7", size)) for _ in range(3)]
+        try:
+            (refused,), kept = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            assert isinstance(refused.exception(), QueueFullError) and model.busy
+        finally:
+            trials.release.set()
+        assert await asyncio.gather(*kept) == ["7", "7"]
+
+    with serve("Qwen3") as model:
+        asyncio.run(crowd(model))
+        assert model.observations.refusals["workers_busy"] == 1
 
 
 @pytest.mark.parametrize(("different", "most"), [(1, 1), (12, 4)])

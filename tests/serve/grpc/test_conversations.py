@@ -105,9 +105,8 @@ def test_tool_choice_and_parallel_cross_the_wire(both, monkeypatch):
     service, prepare, seen = both[0], both[0].prepare, []
 
     def recording(**arguments):
-        request = prepare(**arguments)  # With a new grammar, the first try never returns.
         seen.append(arguments["tools"])
-        return request
+        return prepare(**arguments)
 
     monkeypatch.setattr(service, "prepare", recording)
     named = Tools(FUNCTIONS, {"type": "function", "function": {"name": "sub"}}, parallel=False)

@@ -57,7 +57,7 @@ def test_calls_split_into_two_deltas_at_every_position(qwen, monkeypatch, route,
     inner = call(arguments).removeprefix("<tool_call>").removesuffix("</tool_call>")
     tokens = [Token(token) for token in qwen.says("<tool_call>", *inner, "</tool_call>")]
 
-    async def in_two(request, inbox):
+    async def in_two(request, **_):
         (reply,) = qwen.service._replies(request)
         reply.add(Event(tokens=tokens[:cut]))
         yield reply.take_delta()

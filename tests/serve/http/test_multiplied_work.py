@@ -149,8 +149,8 @@ def test_many_prompts_pay_for_their_schema_and_bias_once(shared, monkeypatch, ro
     for name in ("json_schema", "logit_bias"):
         monkeypatch.setitem(params._CHECKS, name, counted(name, params._CHECKS[name]))
     monkeypatch.setattr(constraints, "grammar_for", counted("grammar", constraints.grammar_for))
-    cost(1)  # A request that has to compile its schema is prepared twice.
-    assert cost(20) == cost(1) and len(calls) == 3
+    with_a_new_schema = cost(1)
+    assert with_a_new_schema == cost(20) == cost(1) and len(calls) == 3
 
 
 def test_a_whole_reply_is_ended_at_its_limit(shared, monkeypatch):
