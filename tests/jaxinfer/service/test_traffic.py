@@ -139,7 +139,6 @@ def test_a_slow_reader_holds_no_place(service):
 @pytest.mark.parametrize(
     "where",
     ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.generate.replies.Reply.add"],
-    ["jaxinfer.engine.engine.Engine.submit_all", "jaxinfer.service.generate.replies.Reply.add"],
 )
 def test_an_error_gives_every_place_back(service, monkeypatch, where):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
