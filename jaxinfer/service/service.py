@@ -34,9 +34,8 @@ from jaxinfer.outputs import Completion, Delta, Score
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.service.admin import lifetime, watchdog
 from jaxinfer.service.admin.updates import Updater, WeightSource
-from jaxinfer.service.generate.admission import News, Running, Traffic
-from jaxinfer.service.generate.handoff import Handoff
-from jaxinfer.service.generate.inboxes import Inbox, check_prompt_logprobs
+from jaxinfer.service.generate.admission import Admission, Reader, Update
+from jaxinfer.service.generate.inboxes import Inbox, Inboxes, check_prompt_logprobs
 from jaxinfer.service.generate.replies import Reply, replies_to
 from jaxinfer.service.generate.waiting import Waiter
 from jaxinfer.service.prepare.requests import (
@@ -66,7 +65,7 @@ T = TypeVar("T")
 class Service:
     """Owns a runner, and closes it at `close`, when collected, or at exit. Thread-safe.
 
-    The engine never waits for a reader, so a slow one delays nobody. `inboxes` bounds what piles up
+    The engine never waits for a reader, so a slow one delays nobody. `Inbox` bounds what piles up
     for the readers of `astream`.
 
     With `max_queue`, a stream raises `QueueFullError` at its first `next` unless its choices fit
@@ -92,15 +91,15 @@ class Service:
         self.runner: Any = runner  # A `DeviceRunner` or `Replicas`, when made by `open`.
         self.slots = runner.limits.slots * len(runners_of(runner))  # `max_batch`, of all replicas.
         self.max_queue: int | None = None
-        self._traffic = Traffic(self.slots)
-        self.observations = self._traffic.observations
+        self._admission = Admission(self.slots)
+        self.observations = self._admission.observations
         self._workers = Workers()
         self._closed = threading.Event()
         self._tokenizer = tokenizer
         self._info = dict(info or {})
         self.defaults = defaults or SamplingParams()
         self._builder = RequestBuilder(runner.limits, tokenizer, eos_token_ids, self.defaults)
-        self._handoff: Handoff | None = None
+        self._inboxes: Inboxes | None = None
         self._engine = _start_engine(runners_of(runner), self.options, tokenizer)
         self._lifetime = lifetime.Lifetime(
             name, partial(_shut_down, self._engine, runner, self._workers, self._closed)
@@ -237,29 +236,29 @@ class Service:
         indices = {reply: index for index, reply in enumerate(replies)}
         # A delta does not say whether its text came before a call or after it.
         most = 1 if any(request.reply.calls for request in requests) else _MERGED_EVENTS
-        loop, handoff = asyncio.get_running_loop(), self._handoff
-        if handoff is None or handoff.loop is not loop:
-            self._handoff = handoff = Handoff(loop)
+        loop, inboxes = asyncio.get_running_loop(), self._inboxes
+        if inboxes is None or inboxes.loop is not loop:
+            self._inboxes = inboxes = Inboxes(loop)
 
         inbox = inbox or Inbox()
 
-        def post(news: News) -> None:
-            handoff.put(inbox, news, urgent=news[1].terminal or not news[0].begun)
+        def post(update: Update) -> None:
+            inboxes.put(inbox, update, urgent=update.event.terminal or not update.reply.begun)
 
-        running = Running(self._engine, self._traffic, post)
-        inbox.open(handoff.inboxes, len(replies), whole, partial(running.close, "error"))
-        with closing(inbox), closing(running):
-            running.submit(replies, self.max_queue)
-            while running or inbox.error:
-                news = await inbox.take(most)
+        reader = Reader(self._engine, self._admission, post)
+        inbox.open(inboxes, len(replies), whole, partial(reader.close, "error"))
+        with closing(inbox), closing(reader):
+            reader.submit(replies, self.max_queue)
+            while reader or inbox.error:
+                updates = await inbox.take(most)
                 # What came before a failure is sent before the failure is raised.
-                failure = news.pop() if news[-1][1].error is not None else None
-                for reply in dict.fromkeys(chain.from_iterable(map(running.apply, news))):
+                failure = updates.pop() if updates[-1].event.error is not None else None
+                for reply in dict.fromkeys(chain.from_iterable(map(reader.apply, updates))):
                     take = reply.take_delta
                     delta = await asyncio.to_thread(take) if reply.prompt_scores else take()
                     yield delta if len(requests) == 1 else replace(delta, index=indices[reply])
                 if failure is not None:
-                    running.apply(failure)
+                    reader.apply(failure)
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         """Runs requests together, and returns their choices in order. Any exception cancels all."""
@@ -332,7 +331,7 @@ class Service:
 
         Compiling takes no step either, so call it once every program is loaded.
         """
-        arguments = (self._engine, self._traffic, seconds, self._closed)
+        arguments = (self._engine, self._admission, seconds, self._closed)
         name = "jaxinfer-watchdog"
         threading.Thread(target=watchdog.watch, args=arguments, name=name, daemon=True).start()
 
@@ -365,16 +364,16 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return self._engine.healthy and not (self.closed or self._traffic.failure)
+        return self._engine.healthy and not (self.closed or self._admission.failure)
 
     @property
     def busy(self) -> bool:
         """Whether any stream is still being read, or any call of `off_loop` is awaited."""
-        return bool(self._traffic.readers) or self._workers.busy
+        return bool(self._admission.readers) or self._workers.busy
 
     def abandon(self, reason: str) -> None:
         """Ends every request, present and future, with an `EngineError`. Waits for nothing."""
-        self._traffic.fail(reason)
+        self._admission.fail(reason)
 
     def close(self) -> None:
         """Ends requests in progress with an `EngineError` and frees the device. Idempotent."""
@@ -422,12 +421,12 @@ class Service:
         self, replies: Sequence[Reply], max_queue: int | None, streams: bool = False
     ) -> Generator[Reply, None, None]:
         """Yields a reply each time that it changes, until all have finished."""
-        inbox: SimpleQueue[News] = SimpleQueue()
-        with closing(Running(self._engine, self._traffic, inbox.put)) as running:
-            running.submit(replies, max_queue)
+        inbox: SimpleQueue[Update] = SimpleQueue()
+        with closing(Reader(self._engine, self._admission, inbox.put)) as reader:
+            reader.submit(replies, max_queue)
             quietly = False
-            while running:
-                for reply in running.apply(self._waiter.get(inbox, quietly)):
+            while reader:
+                for reply in reader.apply(self._waiter.get(inbox, quietly)):
                     yield reply
                     quietly = streams  # A bar would erase the line that the reader is printing.
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sized
 
 from jaxinfer.engine.dispatch import AnyEngine, Dispatcher
-from jaxinfer.service.generate.admission import Traffic
+from jaxinfer.service.generate.admission import Admission
 
 logger = logging.getLogger("jaxinfer")
 
@@ -29,17 +29,17 @@ class _Pulse:
         return self._quiet_looks
 
 
-def watch(engine: AnyEngine, traffic: Traffic, seconds: float, closed: threading.Event) -> None:
-    """Returns once `closed` is set, or it has failed the traffic."""
+def watch(engine: AnyEngine, admission: Admission, seconds: float, closed: threading.Event) -> None:
+    """Returns once `closed` is set, or it has failed every request."""
     # Each replica by itself, or the others' steps would hide one that is stuck.
     watched = (
         [_Pulse(replica.engine, replica.unfinished) for replica in engine.replicas]
         if isinstance(engine, Dispatcher)
-        else [_Pulse(engine, traffic.unanswered)]
+        else [_Pulse(engine, admission.unanswered)]
     )
     # Looks are counted, not the clock read, so a process that was suspended is not taken for dead.
     while not closed.wait(seconds / _LOOKS):
         if max(pulse.look() for pulse in watched) > _LOOKS:
             logger.error("The engine failed: the device has not answered for %g s", seconds)
-            traffic.fail(f"the engine failed: the device has not answered for {seconds:g} s")
+            admission.fail(f"the engine failed: the device has not answered for {seconds:g} s")
             return

@@ -11,7 +11,7 @@ import pytest
 from jaxinfer import EngineError, SamplingParams
 from jaxinfer.options import Options
 from jaxinfer.service import Service
-from jaxinfer.service.generate.handoff import Handoff
+from jaxinfer.service.generate.inboxes import Inboxes
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.fake_runner import FakeRunner
 from tests.support.sentencepiece import build_sentencepiece
@@ -133,22 +133,22 @@ def test_many_events_wake_the_loop_once():
         call_soon_threadsafe = list.append
 
     loop, queues = Loop(), [asyncio.Queue() for _ in range(3)]
-    handoff = Handoff(loop)
+    inboxes = Inboxes(loop)
     for step in range(2):
         for queue in queues:
-            handoff.put(queue, step)
+            inboxes.put(queue, step)
         assert len(loop) == 1
         loop.pop()()
         assert [queue.get_nowait() for queue in queues] == [step] * 3
 
 
-def test_a_crowd_waits_for_the_next_delivery_unless_the_news_is_urgent():
+def test_a_crowd_waits_for_the_next_delivery_unless_the_update_is_urgent():
     async def scenario():
-        handoff, queues = Handoff(asyncio.get_running_loop()), [asyncio.Queue() for _ in range(32)]
+        inboxes, queues = Inboxes(asyncio.get_running_loop()), [asyncio.Queue() for _ in range(32)]
         sizes = []
         for urgent in (False, False, True, False):
             for queue in queues:
-                handoff.put(queue, None, urgent)
+                inboxes.put(queue, None, urgent)
             await asyncio.sleep(0)
             sizes.append(queues[-1].qsize())
         await asyncio.sleep(0.1)

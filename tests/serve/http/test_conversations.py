@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from jaxinfer import SamplingParams
 from jaxinfer.engine.jobs import Event
 from jaxinfer.engine.runner import Token
-from jaxinfer.service.generate.admission import Running
+from jaxinfer.service.generate.admission import Reader
 from tests.serve.harness import wait_until
 from tests.serve.http.clients import (
     CHAT,
@@ -75,13 +75,13 @@ def test_calls_split_into_two_deltas_at_every_position(qwen, monkeypatch, route,
 @both_ways
 @pytest.mark.parametrize("route", [RESPONSES, MESSAGES])
 def test_blocks_keep_their_order_when_the_reader_is_behind(qwen, monkeypatch, route, stream):
-    submit = Running.submit
+    submit = Reader.submit
 
     def and_wait(*arguments):
         submit(*arguments)
-        wait_until(lambda: not qwen.service._traffic.unanswered)
+        wait_until(lambda: not qwen.service._admission.unanswered)
 
-    monkeypatch.setattr(Running, "submit", and_wait)
+    monkeypatch.setattr(Reader, "submit", and_wait)
     qwen.says("A.\n", call("{}"), "B.")
     got = ask(qwen, route, stream, tools=TOOLS[route])
     if route == MESSAGES:

@@ -193,7 +193,7 @@ def test_a_reader_that_never_reads_is_ended_alone(
             while service.stats()["running"] or service.stats()["waiting"]:
                 other = service.prepare(prompt="b", params=seeded(3))
                 assert len(choices(await read(service.astream(other)))[0]["token_ids"]) == 3
-        assert service._handoff.inboxes.size == 0 and not service.busy
+        assert service._inboxes.size == 0 and not service.busy
         with pytest.raises(error, match="read the stream faster"):
             await read(unread)
 

@@ -28,7 +28,7 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 
 def wanted(server):
     """How many choices run or wait, and still have a reader."""
-    return len(server.service._traffic.places)
+    return len(server.service._admission.places)
 
 
 def response_on(connection):
@@ -67,7 +67,7 @@ def test_a_hang_up_stops_running_and_queued_work(start, route, fields, choices, 
         running.close()
         wait_until(lambda: wanted(server) == 0)
         steps = len(runner.arguments("decode"))
-    wait_until(lambda: not server.service._traffic.unanswered)
+    wait_until(lambda: not server.service._admission.unanswered)
     wait_until(lambda: server.service.stats()["pages_in_use"] == 0)
     assert len(runner.arguments("decode")) <= steps + 3
     assert len(runner.arguments("start")) <= choices

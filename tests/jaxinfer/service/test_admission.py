@@ -131,7 +131,7 @@ def test_a_dropped_stream_gives_its_places_back(service):
 def test_a_slow_reader_holds_no_place(service):
     with contextlib.closing(stream(service, n=3)) as deltas:
         next(deltas)
-        wait_until(lambda: not service._traffic.unanswered)
+        wait_until(lambda: not service._admission.unanswered)
         assert_empty(service)
         assert service.busy
 
@@ -146,7 +146,7 @@ def test_an_error_gives_every_place_back(service, monkeypatch, where):
         list(stream(service, 2000, n=3))
     assert service.observations.endings["error"] == 3
     assert_empty(service)
-    wait_until(lambda: not service._traffic.unanswered)
+    wait_until(lambda: not service._admission.unanswered)
 
 
 @pytest.mark.parametrize(
@@ -249,8 +249,8 @@ def test_the_watchdog_spares_an_engine_that_is_idle_or_stepping(service, monkeyp
 
         monkeypatch.setattr(closed, "wait", look)
         monkeypatch.setattr(service._engine, "stats", lambda: stats)
-        service._traffic.unanswered = {None} if busy else set()
-        watchdog.watch(service._engine, service._traffic, 1, closed)
+        service._admission.unanswered = {None} if busy else set()
+        watchdog.watch(service._engine, service._admission, 1, closed)
         return service.healthy
 
     assert survives(busy=False, step=0)
