@@ -27,7 +27,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import soak_requests as requests
-from benchmarks.soak_requests import COMPLETIONS, Case, Doors, Refused
+from benchmarks.soak_requests import COMPLETIONS, Case, Clients, Refused
 from serve.grpc.client import AsyncClient, ServerError
 
 SLOTS, CONTEXT, POOL_TOKENS, QUEUE = 8, 512, 768, 256
@@ -62,10 +62,10 @@ class Settings:
 
 
 class Soak:
-    def __init__(self, doors: Doors, address: str, settings: Settings) -> None:
+    def __init__(self, clients: Clients, address: str, settings: Settings) -> None:
         self.faults: Counter[str] = Counter()
         self.seen: Counter[str] = Counter()
-        self._doors, self._address, self._settings = doors, address, settings
+        self._clients, self._address, self._settings = clients, address, settings
         self._random = random.Random(settings.seed)
         self._generating = requests.generating_cases(settings.cases, settings.seed)
         self._crowd = requests.crowding_cases()
@@ -107,7 +107,7 @@ class Soak:
     async def _answer_alone(self) -> None:
         for case in (*self._generating, *self._crowd, *self._others):
             async with self._watched("alone", case):
-                self._solo[case] = await self._doors.answer(case)
+                self._solo[case] = await self._clients.answer(case)
         if (
             len({repr(self._solo.get(case)) for case in self._generating})
             < self._settings.cases / 2
@@ -132,20 +132,22 @@ class Soak:
         streams = manner == "slow reader" or self._random.random() < 0.5
         if manner == "malformed":
             with contextlib.suppress(Refused):
-                await self._doors.answer(case)
+                await self._clients.answer(case)
                 self.faults[f"refusals: {case} was accepted"] += 1
         elif manner == "crowd":
             await asyncio.gather(*(self._send("good", each) for each in self._crowd))
         elif manner == "half a body":
             await self._send_half()
         elif manner == "mid-stream hang-up":
-            async with contextlib.aclosing(self._doors.parts(case, streams=True)) as parts:
+            async with contextlib.aclosing(self._clients.parts(case, streams=True)) as parts:
                 for _ in range(self._random.randint(1, 5)):
                     await anext(parts, None)
         elif manner in ("early hang-up", "deadline"):
             await self._give_up(case, streams, manner == "deadline")
         else:
-            answer = await self._doors.answer(case, streams, 0.03 if manner == "slow reader" else 0)
+            answer = await self._clients.answer(
+                case, streams, 0.03 if manner == "slow reader" else 0
+            )
             if case in self._solo and answer != self._solo[case]:
                 how = "streamed" if streams else "whole"
                 self.faults[f"answers: {case}, {how}, differs from its solo answer"] += 1
@@ -154,7 +156,7 @@ class Soak:
         """With many more clients than slots, an early hang-up is nearly always in the queue."""
         seconds = self._random.uniform(0, 2 if deadline else 0.1)
         told = deadline and case.route == "Generate"
-        parts = self._doors.parts(case, streams, seconds if told else None)
+        parts = self._clients.parts(case, streams, seconds if told else None)
         try:
             async with asyncio.timeout(None if told else seconds), contextlib.aclosing(parts):
                 async for _ in parts:
@@ -181,7 +183,7 @@ class Soak:
             self.faults[f"requests: {case}, {manner}: {error!r:.200}"] += 1
 
     async def _metrics(self) -> dict[str, float]:
-        async with self._doors.http.get("/metrics") as response:
+        async with self._clients.http.get("/metrics") as response:
             families = text_string_to_metric_families(await response.text())
         return {sample.name: sample.value for family in families for sample in family.samples}
 
@@ -200,7 +202,7 @@ class Soak:
         """No gauge shows a lost slot or place, so these requests need every one."""
         full = Case(COMPLETIONS, {"prompt": ["a"] * (SLOTS + QUEUE), "max_tokens": 1})
         try:
-            await asyncio.wait_for(self._doors.answer(full), self._settings.patience)
+            await asyncio.wait_for(self._clients.answer(full), self._settings.patience)
         except Exception as error:
             self.faults[f"queue places: a request for all of them got {error!r:.200}"] += 1
         wide = Case(
@@ -208,7 +210,7 @@ class Soak:
         )
         most, deadline = 0.0, time.monotonic() + self._settings.patience / 6
         while most < SLOTS and time.monotonic() < deadline:
-            parts = self._doors.parts(wide, streams=True)
+            parts = self._clients.parts(wide, streams=True)
             async with self._watched("filling the slots", wide), contextlib.aclosing(parts):
                 await anext(parts)
                 most = max(most, (await self._metrics())[_RUNNING])
@@ -246,7 +248,7 @@ def soak(command: Sequence[str], log: Path, settings: Settings) -> tuple[dict, C
                 headers={"x-api-key": MODEL_NAME},
             ) as http,
         ):
-            trial = Soak(Doors(grpc, http), http_address, settings)
+            trial = Soak(Clients(grpc, http), http_address, settings)
             try:
                 figures = await trial.run()
             except aiohttp.ClientError as error:
@@ -262,7 +264,7 @@ def soak(command: Sequence[str], log: Path, settings: Settings) -> tuple[dict, C
         if process.returncode != 0:
             faults[f"server: its exit status after SIGTERM is {process.returncode}"] += 1
     text = log.read_text(errors="replace")
-    # The doors log a failure's frames without the word "Traceback".
+    # The servers log a failure's frames without the word "Traceback".
     if (start := text.find('  File "')) >= 0 or (start := text.find("ERROR")) >= 0:
         faults[f"log: {text[max(0, start - 200) : start + 2000]}"] += 1
     return figures, faults

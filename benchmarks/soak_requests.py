@@ -143,7 +143,7 @@ def _case(route: str, text: str, settings: dict[str, Any], feature: str, chats: 
 
 
 @dataclass(frozen=True)
-class Doors:
+class Clients:
     """Both ports of a server. The session's base is the HTTP one."""
 
     grpc: AsyncClient

@@ -64,8 +64,10 @@ def serve_until_stopped(
 async def _serve(service: Service, where: Listening, announce: Callable[[str], None]) -> None:
     stop = StopSignal(where.drain_seconds)
     async with contextlib.AsyncExitStack() as stack:
-        doors = _doors(service, where, lambda: stop.received)
-        addresses = {name: await stack.enter_async_context(door) for name, door in doors.items()}
+        servers = _servers(service, where, lambda: stop.received)
+        addresses = {
+            name: await stack.enter_async_context(server) for name, server in servers.items()
+        }
         for name, address in addresses.items():
             announce(f"{name} listening on {address}")
         await stop.wait()
@@ -81,11 +83,11 @@ def _allow_more_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _doors(
+def _servers(
     service: Service, where: Listening, draining: Callable[[], bool]
 ) -> dict[str, contextlib.AbstractAsyncContextManager[str]]:
     """Imported here, so that the other commands, and each port, run without the rest."""
-    doors: dict[str, contextlib.AbstractAsyncContextManager[str]] = {}
+    servers: dict[str, contextlib.AbstractAsyncContextManager[str]] = {}
     shared: dict[str, Any] = {
         "access": where.access,
         "names": where.names,
@@ -95,16 +97,16 @@ def _doors(
     if where.grpc_port is not None:
         from serve.grpc.server import serving as serving_grpc
 
-        doors["gRPC"] = serving_grpc(service, where.host, where.grpc_port, **shared)
+        servers["gRPC"] = serving_grpc(service, where.host, where.grpc_port, **shared)
     if where.http_port is not None:
         from serve.http.server import serving as serving_http
         from serve.metrics import Metrics
 
         metrics = Metrics(service, *where.names[:1])
-        doors["HTTP"] = serving_http(
+        servers["HTTP"] = serving_http(
             service, where.host, where.http_port, metrics=metrics, **shared
         )
-    return doors
+    return servers
 
 
 async def _drain(service: Service, seconds: float) -> None:

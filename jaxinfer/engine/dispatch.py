@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from jaxinfer.engine.engine import Engine, Handle
 from jaxinfer.engine.jobs import Event, Job, Sink
-from jaxinfer.engine.rewrite import Rewrite, shares_of
 from jaxinfer.engine.runner import Limits
+from jaxinfer.engine.weight_update import WeightUpdate, shares_of
 
 
 class _CountedSink:
@@ -72,7 +72,7 @@ class Dispatcher:
         keys = [job.prompt.page_keys if self._prefix_cache else () for job, _ in jobs]
         dealt: dict[Replica, dict[int, tuple[Job, Sink]]] = {}  # By each job's index.
         handles: dict[int, Handle] = {}
-        with self._lock:  # Held throughout, so that no rewrite falls between two replicas' jobs.
+        with self._lock:  # Held throughout, so that no update falls between two replicas' jobs.
             # One that has failed refuses the jobs, with its reason.
             failed = next((replica for replica in self.replicas if replica.engine.failed), None)
             try:
@@ -93,15 +93,15 @@ class Dispatcher:
                 raise
         return [handles[index] for index in range(len(jobs))]
 
-    def rewrite(self, rewrite: Rewrite) -> None:
+    def update_weights(self, update: WeightUpdate) -> None:
         """It runs once, while every replica is idle."""
-        shares = shares_of(rewrite, len(self._engines))
+        shares = shares_of(update, len(self._engines))
         with self._lock:
             try:
                 for engine, share in zip(self._engines, shares, strict=True):
-                    engine.rewrite(share)
+                    engine.update_weights(share)
             except Exception:
-                rewrite.withdraw()
+                update.withdraw()
                 raise
 
     def pin(self, k: int) -> None:
@@ -115,7 +115,7 @@ class Dispatcher:
         return dict(totals)
 
     def close(self) -> None:
-        for engine in self._engines:  # First, since one may be waiting in a rewrite for another.
+        for engine in self._engines:  # First, since one may be waiting in an update for another.
             engine.stop()
         for engine in self._engines:
             engine.close()

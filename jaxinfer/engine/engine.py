@@ -8,9 +8,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from jaxinfer.engine.jobs import Job, Sink
-from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import DEFAULT_SWAP_BYTES, Scheduler
+from jaxinfer.engine.weight_update import WeightUpdate
 from jaxinfer.errors import EngineError
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,8 @@ class Engine:
         self._lock = threading.RLock()
         self._refusal: str | None = None
         self._failed = False
-        self._rewrites: deque[tuple[int, Rewrite]] = deque()  # Each after the job of that number.
+        # Each runs after the job of that number.
+        self._updates: deque[tuple[int, WeightUpdate]] = deque()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
         self._thread.start()
@@ -81,7 +82,7 @@ class Engine:
         return self.submit_all([(job, sink)])[0]
 
     def submit_all(self, jobs: Sequence[tuple[Job, Sink]]) -> list[Handle]:
-        """Queues the jobs of one request, so that no rewrite can fall between them.
+        """Queues the jobs of one request, so that no update can fall between them.
 
         If it raises, none of them goes on.
         """
@@ -96,12 +97,12 @@ class Engine:
             raise
         return handles
 
-    def rewrite(self, rewrite: Rewrite) -> None:
+    def update_weights(self, update: WeightUpdate) -> None:
         """Runs it after every earlier job and before any later one, and clears the prefix cache.
 
         If it fails, so does every job until another succeeds.
         """
-        self._send(lambda: self._rewrites.append((self._scheduler.jobs, rewrite)))
+        self._send(lambda: self._updates.append((self._scheduler.jobs, update)))
 
     def pin(self, k: int) -> None:
         """From the next job on, every step drafts k tokens. The runner must have such rounds."""
@@ -137,9 +138,9 @@ class Engine:
     def _run(self) -> None:
         try:
             while self._refusal is None:
-                self._scheduler.last_admitted = self._rewrites[0][0] if self._rewrites else None
-                if self._rewrites and (self._scheduler.drained or self._rewrites[0][1].claimed):
-                    self._rewrite_next()
+                self._scheduler.last_admitted = self._updates[0][0] if self._updates else None
+                if self._updates and (self._scheduler.drained or self._updates[0][1].claimed):
+                    self._update_next()
                 elif self._scheduler.busy:
                     self._scheduler.step()
                 else:
@@ -157,24 +158,24 @@ class Engine:
         finally:
             self._abort(reason)
 
-    def _rewrite_next(self) -> None:
-        _, rewrite = self._rewrites[0]
-        if rewrite.run():
+    def _update_next(self) -> None:
+        _, update = self._updates[0]
+        if update.run():
             self._scheduler.weights_changed(
                 None
-                if rewrite.error is None
-                else f"update_weights failed midway ({_summary(rewrite.error)}); "
+                if update.error is None
+                else f"update_weights failed midway ({_summary(update.error)}); "
                 "the model serves nothing until an update succeeds"
             )
-            rewrite.end()
-        self._rewrites.popleft()
+            update.end()
+        self._updates.popleft()
 
     def _abort(self, reason: str) -> None:
         try:
-            for _, rewrite in self._rewrites:
-                rewrite.error = EngineError(reason)
-                rewrite.end()
-            self._rewrites.clear()
+            for _, update in self._updates:
+                update.error = EngineError(reason)
+                update.end()
+            self._updates.clear()
             self._scheduler.abort(reason)
         finally:
             self._stopped.set()

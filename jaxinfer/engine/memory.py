@@ -89,7 +89,11 @@ class Memory:
         if not self._state_bytes:
             return self._runner.prefill(rows)
         ends = [(stream, row.start // PAGE_SIZE + 1) for stream, row in plan]
-        ranks = {i: s.marks[depth] for i, (s, depth) in enumerate(ends) if depth in s.marks}
+        ranks = {
+            i: s.snapshot_plan[depth]
+            for i, (s, depth) in enumerate(ends)
+            if depth in s.snapshot_plan
+        }
         for i in sorted(ranks, key=lambda i: (ranks[i], i), reverse=True):
             rows[i] = replace(rows[i], snapshot=self._take_snapshot(*ends[i]))
         done = self._runner.prefill(rows)
@@ -97,7 +101,9 @@ class Memory:
             if depth <= len(stream.keys) and self._merge(stream, depth - 1) and not stream.scoring:
                 self.reread_tokens += PAGE_SIZE
             if row.snapshot is not None:
-                self._snapshots.put(stream.keys[depth - 1], row.snapshot, stream.marks[depth])
+                self._snapshots.put(
+                    stream.keys[depth - 1], row.snapshot, stream.snapshot_plan[depth]
+                )
                 self.snapshots_made += 1
         return done
 
@@ -210,21 +216,21 @@ class Memory:
         return pages
 
     def _resume(self, stream: Stream, advanced: bool) -> None:
-        """Brings the slot's state up to the stream's pages, and marks where other prompts part."""
+        """Brings the slot's state up to the stream's pages, and notes where other prompts part."""
         depth = len(stream.pages)
         if advanced:
             stream.origin = stream.keys[depth - 1]
             self._runner.load_snapshot(self.slots[stream], self._snapshots.use(stream.origin))
             self.snapshot_hits += 1
-        for mark, rank in stream.marks.items():
-            if mark <= depth and rank is not Rank.SPARE:
-                self._snapshots.refresh(stream.keys[mark - 1], rank)
+        for planned, rank in stream.snapshot_plan.items():
+            if planned <= depth and rank is not Rank.SPARE:
+                self._snapshots.refresh(stream.keys[planned - 1], rank)
         shared = depth + len(self.pool.cache.match(stream.keys, depth))
         if shared > max(depth, stream.pages_reached):
-            stream.marks[shared] = Rank.SHARED
+            stream.snapshot_plan[shared] = Rank.SHARED
 
     def _take_snapshot(self, stream: Stream, depth: int) -> int | None:
-        key, rank = stream.keys[depth - 1], stream.marks[depth]
+        key, rank = stream.keys[depth - 1], stream.snapshot_plan[depth]
         if key in self._snapshots:
             self._snapshots.refresh(key, rank)
             return None

@@ -25,16 +25,16 @@ class Rank(IntEnum):
     SHARED = 2  # Where several prompts part ways.
 
 
-def plan_marks(job: Job, depth: int) -> dict[int, Rank]:
+def plan_snapshots(job: Job, depth: int) -> dict[int, Rank]:
     """The depths that deserve a snapshot, in a prompt that has `depth` pages to share."""
     if job.stable_length is None:
         turns = {depth, (len(job.prompt) - _UNSTABLE_TAIL) // PAGE_SIZE}
     else:
         turns = {min(depth, job.stable_length // PAGE_SIZE)}
     guesses = (*range(_INTERVAL, depth, _INTERVAL), *(depth - back for back in _STEPS_BACK))
-    marks = dict.fromkeys(guesses, Rank.SPARE) | dict.fromkeys(turns, Rank.TURN)
-    marks |= {min(depth, length // PAGE_SIZE): Rank.SHARED for length in job.shared_lengths}
-    return {mark: rank for mark, rank in marks.items() if 0 < mark <= depth}
+    plan = dict.fromkeys(guesses, Rank.SPARE) | dict.fromkeys(turns, Rank.TURN)
+    plan |= {min(depth, length // PAGE_SIZE): Rank.SHARED for length in job.shared_lengths}
+    return {at: rank for at, rank in plan.items() if 0 < at <= depth}
 
 
 class Snapshots:

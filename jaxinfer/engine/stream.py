@@ -10,7 +10,7 @@ from jaxinfer.engine.jobs import Event, FinishReason, Job, Sink
 from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.prefix_cache import common_depth
 from jaxinfer.engine.runner import MAX_LOGPROBS, PAGE_SIZE, Limits, Token
-from jaxinfer.engine.snapshots import Rank, plan_marks
+from jaxinfer.engine.snapshots import Rank, plan_snapshots
 from jaxinfer.errors import JaxinferError, RequestError
 
 
@@ -56,7 +56,7 @@ class Stream:
         self.cached_tokens = 0
 
         # For recurrent state. A depth is a count of pages.
-        self.marks = plan_marks(job, len(self.keys)) if limits.snapshots else {}
+        self.snapshot_plan = plan_snapshots(job, len(self.keys)) if limits.snapshots else {}
         self.origin: bytes | None = None  # The key of the snapshot that it started from.
         self.leader: Stream | None = None  # An older stream whose snapshot it waits for.
         self._awaited = 0  # That snapshot's depth.
@@ -99,7 +99,7 @@ class Stream:
                 if depth > max(self._awaited, len(other.pages)):
                     self.leader, self._awaited = other, depth
         if self.leader is not None:
-            self.leader.marks[self._awaited] = Rank.SHARED
+            self.leader.snapshot_plan[self._awaited] = Rank.SHARED
 
     def row_tokens(self, start: int) -> tuple[int, ...]:
         return self.prompt.ids[start : min(start + PAGE_SIZE, self.prefill_length)]

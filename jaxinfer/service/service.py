@@ -319,7 +319,7 @@ class Service:
         return tokenizer.decode(check_ids("token_ids", ids, self.runner.limits.vocab_size))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one id spells, which may be part of a character, or nothing."""
+        """The bytes of one id, which may be part of a character, or nothing."""
         return self._builder.tokenizer_for("spelling a token").token_bytes(token_id)
 
     def serialised_tokenizer(self) -> tuple[str, dict[str, str | None]]:

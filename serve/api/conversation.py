@@ -7,8 +7,8 @@ from typing import Any, Literal
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Tools
-from serve.api.door import Door
 from serve.api.fields import Fields
+from serve.api.frontend import Frontend
 
 Message = dict[str, Any]
 Piece = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], ToolCall]
@@ -23,22 +23,22 @@ class Conversation:
     tools: Tools | None
     continues: bool = False  # The reply goes on from the last message, which is the assistant's.
 
-    def prepare(self, door: Door, request_id: str | None = None) -> Request:
-        return door.service.prepare(
+    def prepare(self, frontend: Frontend, request_id: str | None = None) -> Request:
+        return frontend.service.prepare(
             messages=self.messages,
             params=self.params,
             request_id=request_id,
             tools=self.tools,
             continue_final_message=self.continues,
-            caller=door.caller,
+            caller=frontend.caller,
             defer_grammar=True,
         )
 
-    def token_ids(self, door: Door) -> list[int]:
+    def token_ids(self, frontend: Frontend) -> list[int]:
         if not self.continues:
-            return door.service.tokenize(self.messages, self.params, self.tools)
+            return frontend.service.tokenize(self.messages, self.params, self.tools)
         unanswered = replace(self, params=replace(self.params, max_tokens=0, min_tokens=0))
-        return list(unanswered.prepare(door).prompt_token_ids)
+        return list(unanswered.prepare(frontend).prompt_token_ids)
 
 
 def text_of(holder: Fields, name: str, *kinds: str) -> str | None:

@@ -13,7 +13,7 @@ from jaxinfer.checks import show
 from jaxinfer.errors import OptionError
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import ModelPlan, Service
-from serve.api.door import Door
+from serve.api.frontend import Frontend
 from serve.batch import fingerprints, identity, job_file, output_file, progress
 from serve.batch.entries import read_entries, survey
 from serve.batch.errors import RESUME, JobError, file_errors
@@ -104,8 +104,8 @@ class Job:
         order, tally, file = self._order, self._tally, self._file
         assert file is not None, "check_model comes first"
         fingerprints.check_unchanged(file.files)
-        door = Door(service, self._names(file), draining=lambda: False)
-        translator = Translator(door, order.flags, order.chat, file.seed)
+        frontend = Frontend(service, self._names(file), draining=lambda: False)
+        translator = Translator(frontend, order.flags, order.chat, file.seed)
         pace = progress.Pace(tally, lambda: service.stats()["generated_tokens"])
         with output_file.writing(order.output, self._seen, self._length) as writer:
             if self._seen is None or file != self._stored:

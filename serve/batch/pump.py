@@ -35,7 +35,7 @@ class Pump:
 
     def __init__(self, translator: Translator, tag: str, writer: Writer, tally: Tally) -> None:
         self._translator = translator
-        self._service = translator.door.service
+        self._service = translator.frontend.service
         self._tag = tag
         self._writer = writer
         self._tally = tally

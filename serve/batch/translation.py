@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request
-from serve.api.door import Answer, Door
 from serve.api.errors import ApiError
 from serve.api.fields import Fields
+from serve.api.frontend import Answer, Frontend
 from serve.api.openai import chat, completions, responses
 from serve.batch.entries import Entry
 
@@ -34,9 +34,9 @@ def service_defaults(flags: SamplingParams) -> SamplingParams:
 
 @dataclass(frozen=True)
 class Translator:
-    """Any thread may use it. The door's service must have `service_defaults(flags)`."""
+    """Any thread may use it. The frontend's service must have `service_defaults(flags)`."""
 
-    door: Door
+    frontend: Frontend
     flags: SamplingParams
     chat: bool  # Whether a plain prompt is a user's message.
     seed: int
@@ -49,8 +49,8 @@ class Translator:
         body = Fields(values)
         if body.get("stream", bool):
             body.refuse("stream", "is not supported in a batch")
-        answer = _ROUTES[route](self.door, body)
-        if "seed" in body or self.door.service.defaults.seed is not None:
+        answer = _ROUTES[route](self.frontend, body)
+        if "seed" in body or self.frontend.service.defaults.seed is not None:
             return answer, answer.requests
         return answer, [
             _seeded(request, int.from_bytes(self._derive(entry, index)[:8]))

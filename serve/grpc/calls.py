@@ -46,7 +46,9 @@ _CODES = {
 
 
 @dataclass(frozen=True)
-class Door:
+class Frontend:
+    """A service as one gRPC port presents it, with the limits that the port's calls share."""
+
     service: Service
     name: str  # What the model is served as.
     draining: Callable[[], bool]
@@ -82,10 +84,10 @@ class _CallEnded(Exception):
 class Call:
     """One call's messages, in and out. If the client is too slow with either, it is dropped."""
 
-    def __init__(self, door: Door, context: ServicerContext, caller: Caller) -> None:
+    def __init__(self, frontend: Frontend, context: ServicerContext, caller: Caller) -> None:
         self.caller = caller
         self.backlog = Backlog()
-        self._door = door
+        self._frontend = frontend
         self._context = context
         self._request_bytes = 0
         self._timeout = asyncio.timeout(None)  # Dropping the call makes it expire.
@@ -106,7 +108,7 @@ class Call:
         """The next message, or None if the client has sent its last."""
         drop = partial(self._drop, "the request arrived too slowly")
         peer = self._context.peer()
-        async with self._door.uploads.turn(Upload(self.caller, drop, connection=peer)):
+        async with self._frontend.uploads.turn(Upload(self.caller, drop, connection=peer)):
             # gRPC fills in a read's result even after its cancellation, so the read must live on.
             reading = asyncio.ensure_future(self._context.read())
             reading.add_done_callback(lambda read: read.cancelled() or read.exception())  # No log.
@@ -121,14 +123,14 @@ class Call:
 
     async def off_loop(self, fn: Callable[[bytes], T]) -> T:
         """Reads the request, and passes it to `fn` on a worker thread."""
-        return await self._door.service.off_loop(fn, await self.request(), caller=self.caller)
+        return await self._frontend.service.off_loop(fn, await self.request(), caller=self.caller)
 
     def deltas(
         self, request: Request, whole: bool = False
     ) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
         self.backlog.add_requests([request])
         held = self.backlog.size + self._request_bytes
-        stream = self._door.service.astream(
+        stream = self._frontend.service.astream(
             request, whole=whole, inbox=self.backlog.inbox, held_bytes=held
         )
         return contextlib.aclosing(stream)
@@ -138,7 +140,7 @@ class Call:
         drop = partial(self._drop, "the reply was read too slowly", len(data))
         # The message is held as an object, as bytes, and by gRPC.
         size = 3 * len(data)
-        wait = self._door.unread.add(Wait(self.caller, drop, lambda: self.backlog.size + size))
+        wait = self._frontend.unread.add(Wait(self.caller, drop, lambda: self.backlog.size + size))
         try:
             if not self._headers_sent:  # If they went with a dropped write, no status could follow.
                 self._headers_sent = True
@@ -147,15 +149,15 @@ class Call:
         except grpc.aio.BaseError:
             raise _CallEnded from None
         finally:
-            self._door.unread.discard(wait)
+            self._frontend.unread.discard(wait)
 
     async def idle_until(self, event: asyncio.Event) -> None:
         drop = partial(self._drop, "too many calls are open and idle")
-        wait = self._door.idle.add(Wait(self.caller, drop))
+        wait = self._frontend.idle.add(Wait(self.caller, drop))
         try:
             await event.wait()
         finally:
-            self._door.idle.discard(wait)
+            self._frontend.idle.discard(wait)
 
     def _drop(self, reason: str, unsent: int = 0) -> None:
         if self._dropped is None:
@@ -164,11 +166,13 @@ class Call:
                 self._timeout.reschedule(asyncio.get_running_loop().time())
 
 
-def service_handler(door: Door, name: str, methods: Mapping[str, Method]) -> grpc.GenericRpcHandler:
+def service_handler(
+    frontend: Frontend, name: str, methods: Mapping[str, Method]
+) -> grpc.GenericRpcHandler:
     """On the wire every method is a stream both ways. So declared, each reads when it chooses."""
     handlers = {
         short: grpc.stream_stream_rpc_method_handler(
-            partial(_handle, door, method, f"{name}/{short}" not in _NEED_NO_KEY)
+            partial(_handle, frontend, method, f"{name}/{short}" not in _NEED_NO_KEY)
         )
         for short, method in methods.items()
     }
@@ -176,23 +180,23 @@ def service_handler(door: Door, name: str, methods: Mapping[str, Method]) -> grp
 
 
 async def _handle(
-    door: Door, method: Method, needs_key: bool, _: object, context: ServicerContext
+    frontend: Frontend, method: Method, needs_key: bool, _: object, context: ServicerContext
 ) -> None:
     try:
-        caller = _admit(door.access, context, needs_key)
-        return await Call(door, context, caller).run(method)
+        caller = _admit(frontend.access, context, needs_key)
+        return await Call(frontend, context, caller).run(method)
     except Exception as error:
         code, details, unsent = _status(error)
         faults.forget(error)
     wait = None
     if unsent:  # The status waits behind that message, until the client reads or disconnects.
-        hang_up = partial(disconnect, context.peer(), door.port)
-        wait = door.undelivered.add(Wait(caller, hang_up, lambda: unsent))
+        hang_up = partial(disconnect, context.peer(), frontend.port)
+        wait = frontend.undelivered.add(Wait(caller, hang_up, lambda: unsent))
     try:
         with contextlib.suppress(grpc.aio.InternalError):  # The client has left.
             await context.abort(code, details[:_MAX_DETAILS_LENGTH])
     finally:
-        door.undelivered.discard(wait)
+        frontend.undelivered.discard(wait)
 
 
 def _admit(access: Access, context: ServicerContext, needs_key: bool) -> Caller:

@@ -11,7 +11,7 @@ from jaxinfer.errors import OptionError
 from jaxinfer.service import Service
 from serve.access import Access
 from serve.addresses import check_address, join
-from serve.grpc.calls import Door, service_handler
+from serve.grpc.calls import Frontend, service_handler
 from serve.grpc.servicer import SERVICE_NAME, inference_methods
 from serve.grpc.standard import HEALTH_NAME, REFLECTION_NAME, Health, reflection_methods
 
@@ -56,11 +56,11 @@ async def serving(
     access = access or Access()
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     port = _listen(server, host, port, access)
-    door = Door(service, names[0] if names else service.name, draining, access, port)
-    health = _add_services(server, door)
+    frontend = Frontend(service, names[0] if names else service.name, draining, access, port)
+    health = _add_services(server, frontend)
     earlier = asyncio.all_tasks()
     await server.start()
-    watcher = asyncio.create_task(_report_failure(door, health))
+    watcher = asyncio.create_task(_report_failure(frontend, health))
     try:
         yield join(host, port)
     finally:
@@ -73,16 +73,16 @@ async def serving(
             await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
 
 
-def _add_services(server: grpc.aio.Server, door: Door) -> Health:
-    services = {SERVICE_NAME: inference_methods(door)}
+def _add_services(server: grpc.aio.Server, frontend: Frontend) -> Health:
+    services = {SERVICE_NAME: inference_methods(frontend)}
     if importlib.util.find_spec("smg_grpc_proto"):
         from serve.grpc import vllm_servicer
 
-        services[vllm_servicer.SERVICE_NAME] = vllm_servicer.vllm_methods(door)
+        services[vllm_servicer.SERVICE_NAME] = vllm_servicer.vllm_methods(frontend)
     health = Health(services)
     services[HEALTH_NAME] = {"Check": health.check, "Watch": health.watch}
     services[REFLECTION_NAME] = reflection_methods([*services, REFLECTION_NAME])
-    server.add_generic_rpc_handlers([service_handler(door, *each) for each in services.items()])
+    server.add_generic_rpc_handlers([service_handler(frontend, *each) for each in services.items()])
     return health
 
 
@@ -97,7 +97,7 @@ def _listen(server: grpc.aio.Server, host: str, port: int, access: Access) -> in
         raise OptionError(f"cannot listen on {address}") from None
 
 
-async def _report_failure(door: Door, health: Health) -> None:
-    while door.ready:
+async def _report_failure(frontend: Frontend, health: Health) -> None:
+    while frontend.ready:
         await asyncio.sleep(_HEALTH_POLL_SECONDS)
     health.stopped.set()

@@ -8,24 +8,24 @@ from jaxinfer.errors import RequestError
 from jaxinfer.service import Caller, Request, Service
 from serve.grpc import conversations, convert
 from serve.grpc import inference_pb2 as pb
-from serve.grpc.calls import Call, Door, Method
+from serve.grpc.calls import Call, Frontend, Method
 from serve.grpc.parsing import parse, refuse_unknown_fields
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-def inference_methods(door: Door) -> dict[str, Method]:
+def inference_methods(frontend: Frontend) -> dict[str, Method]:
     return {
-        "Generate": partial(_generate, door),
-        "Tokenize": lambda call: call.off_loop(partial(_tokenize, door.service)),
-        "Detokenize": lambda call: call.off_loop(partial(_detokenize, door.service)),
-        "GetModelInfo": lambda call: call.off_loop(partial(_model_info, door)),
+        "Generate": partial(_generate, frontend),
+        "Tokenize": lambda call: call.off_loop(partial(_tokenize, frontend.service)),
+        "Detokenize": lambda call: call.off_loop(partial(_detokenize, frontend.service)),
+        "GetModelInfo": lambda call: call.off_loop(partial(_model_info, frontend)),
     }
 
 
-async def _generate(door: Door, call: Call) -> None:
-    door.refuse_if_draining()
-    request = await call.off_loop(partial(_prepare, door.service, call.caller))
+async def _generate(frontend: Frontend, call: Call) -> None:
+    frontend.refuse_if_draining()
+    request = await call.off_loop(partial(_prepare, frontend.service, call.caller))
     async with call.deltas(request) as deltas:
         async for delta in deltas:
             if delta.prompt_logprobs:
@@ -68,9 +68,9 @@ def _detokenize(service: Service, data: bytes) -> pb.DetokenizeResponse:
     return pb.DetokenizeResponse(text=service.detokenize(list(request.token_ids)))
 
 
-def _model_info(door: Door, data: bytes) -> pb.GetModelInfoResponse:
+def _model_info(frontend: Frontend, data: bytes) -> pb.GetModelInfoResponse:
     parse(pb.GetModelInfoRequest, data)
-    info: dict[str, Any] = door.service.info() | {"model": door.name}
+    info: dict[str, Any] = frontend.service.info() | {"model": frontend.name}
     names = pb.GetModelInfoResponse.DESCRIPTOR.fields_by_name
     return pb.GetModelInfoResponse(**{name: info[name] for name in names})
 

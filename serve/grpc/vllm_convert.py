@@ -61,7 +61,7 @@ def _params(message: Any) -> SamplingParams:
     values |= {name: getattr(message, name) for name in _ALWAYS_SET}
     for field, value in message.ListFields():
         if field.name in _SAME_NAMES:
-            # The shortest decimal, so that a float32 0.7 is the 0.7 of the other doors.
+            # The shortest decimal, so that a float32 0.7 is the 0.7 of the other APIs.
             values[field.name] = float(str(np.float32(value))) if type(value) is float else value
         elif field.name == "json_object":
             values["json_schema"] = {"type": "object"} if value else None

@@ -19,7 +19,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.outputs import Delta
 from jaxinfer.service import Request, Service
-from serve.grpc.calls import Call, Door, Method, Refusal
+from serve.grpc.calls import Call, Frontend, Method, Refusal
 from serve.grpc.parsing import parse
 from serve.grpc.vllm_convert import Choice, prepare
 
@@ -31,8 +31,8 @@ _CHUNK_BYTES = 2**20
 _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def vllm_methods(door: Door) -> dict[str, Method]:
-    engine = _VllmEngine(door)
+def vllm_methods(frontend: Frontend) -> dict[str, Method]:
+    engine = _VllmEngine(frontend)
     methods: dict[str, Method] = {
         name: partial(_unsupported, name) for name in _SERVICE.methods_by_name
     }
@@ -54,9 +54,9 @@ async def _unsupported(name: str, _: Call) -> None:
 class _VllmEngine:
     """An Abort reaches only the calls that were made with the same API key."""
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
-        self._service = door.service
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._service = frontend.service
         self._began = time.monotonic()
         # Each running call's API key and request id, which may repeat.
         self._running: dict[asyncio.Timeout, tuple[str | None, str]] = {}
@@ -65,7 +65,7 @@ class _VllmEngine:
         self._archive: bytes | None = None
 
     async def generate(self, call: Call) -> None:
-        self._door.refuse_if_draining()
+        self._frontend.refuse_if_draining()
         request, stream, aborted = await self._prepare(call)
         choices = [Choice(request, index, stream) for index in range(len(request.jobs))]
         with contextlib.closing(_Relay(choices, call)) as relay:
@@ -109,8 +109,8 @@ class _VllmEngine:
         return pb.AbortResponse()
 
     async def health(self, _: Call) -> Any:
-        trouble = "the server is stopping" if self._door.draining() else "the engine has failed"
-        ready = self._door.ready
+        trouble = "the server is stopping" if self._frontend.draining() else "the engine has failed"
+        ready = self._frontend.ready
         return pb.HealthCheckResponse(healthy=ready, message="" if ready else trouble)
 
     async def model_info(self, _: Call) -> Any:
@@ -120,7 +120,7 @@ class _VllmEngine:
         return pb.GetModelInfoResponse(
             model_path=info["model"],
             tokenizer_path=info["model"],
-            served_model_name=self._door.name,
+            served_model_name=self._frontend.name,
             is_generation=True,
             max_context_length=info["max_context"],
             max_req_input_len=info["max_context"] - 1,

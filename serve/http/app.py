@@ -14,8 +14,8 @@ from jaxinfer.service import Caller
 from serve import slow_clients
 from serve.access import Access
 from serve.api.anthropic import messages
-from serve.api.door import Door
 from serve.api.errors import ApiError, as_api_error, shutting_down
+from serve.api.frontend import Frontend
 from serve.api.openai import chat, completions, models, responses, tokens
 from serve.http.exchange import Endpoint, Reply, Translation, speaks_anthropic
 from serve.metrics import Metrics
@@ -33,16 +33,16 @@ _COUNTING: dict[str, Translation] = {
 }
 
 
-def build_app(door: Door, access: Access, metrics: Metrics | None) -> ASGIApp:
+def build_app(frontend: Frontend, access: Access, metrics: Metrics | None) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     uploads = slow_clients.Waits(slow_clients.MAX_UPLOAD_BYTES)
     posts = {
-        path: Endpoint(door, translate, uploads, generates=path in _GENERATING)
+        path: Endpoint(frontend, translate, uploads, generates=path in _GENERATING)
         for path, translate in (_GENERATING | _COUNTING).items()
     }
     for path, endpoint in posts.items():
         app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
-    _add_gets(app, door, metrics)
+    _add_gets(app, frontend, metrics)
     for kind in (HTTPException, ApiError, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -99,22 +99,22 @@ def _check_key(access: Access, app: ASGIApp) -> ASGIApp:
     return check
 
 
-def _add_gets(app: FastAPI, door: Door, metrics: Metrics | None) -> None:
+def _add_gets(app: FastAPI, frontend: Frontend, metrics: Metrics | None) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if door.draining():
+        if frontend.draining():
             raise shutting_down()
-        if not door.service.healthy:
+        if not frontend.service.healthy:
             raise ApiError(503, "the engine has stopped")
         return JSONResponse({"status": "ok"})
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        return JSONResponse(models.listing(door, anthropic=speaks_anthropic(request.scope)))
+        return JSONResponse(models.listing(frontend, anthropic=speaks_anthropic(request.scope)))
 
     @app.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> Response:
-        return JSONResponse(models.card(door, name, anthropic=speaks_anthropic(request.scope)))
+        return JSONResponse(models.card(frontend, name, anthropic=speaks_anthropic(request.scope)))
 
     if metrics is not None:
 

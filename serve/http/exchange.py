@@ -18,9 +18,9 @@ from jaxinfer.outputs import Delta
 from jaxinfer.service import Caller, Service
 from serve import faults, slow_clients
 from serve.api import wire
-from serve.api.door import Answer, Door
 from serve.api.errors import ApiError, as_api_error, shutting_down
 from serve.api.fields import Fields
+from serve.api.frontend import Answer, Frontend
 from serve.slow_clients import Backlog, Wait, Waits
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -34,28 +34,31 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # Or nginx holds the events back.
 }
 
-Translation = Callable[[Door, Fields], Answer | dict[str, Any]]
+Translation = Callable[[Frontend, Fields], Answer | dict[str, Any]]
 
 
 class Endpoint:
     """An ASGI app. `translate` runs on a worker thread, and gives a body or an `Answer` to run."""
 
     def __init__(
-        self, door: Door, translate: Translation, uploads: Waits, *, generates: bool
+        self, frontend: Frontend, translate: Translation, uploads: Waits, *, generates: bool
     ) -> None:
-        self._door = door
+        self._frontend = frontend
         self._uploads = uploads
         self._translate = translate
         self._generates = generates
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, door = Reply(scope, send), replace(self._door, caller=scope["state"]["caller"])
+        reply, frontend = (
+            Reply(scope, send),
+            replace(self._frontend, caller=scope["state"]["caller"]),
+        )
         try:
-            if self._generates and door.draining():
+            if self._generates and frontend.draining():
                 raise shutting_down()
-            data = await _read_body(Headers(scope=scope), receive, self._uploads, door.caller)
+            data = await _read_body(Headers(scope=scope), receive, self._uploads, frontend.caller)
             if data is not None:
-                await self._until_hang_up(door, data, receive, reply)
+                await self._until_hang_up(frontend, data, receive, reply)
         except asyncio.CancelledError:  # Only the server does this, when its grace has run out.
             await reply.fail(shutting_down())
         except Exception as error:
@@ -64,9 +67,9 @@ class Endpoint:
             await reply.fail(refusal)
 
     async def _until_hang_up(
-        self, door: Door, data: bytearray, receive: Receive, reply: "Reply"
+        self, frontend: Frontend, data: bytearray, receive: Receive, reply: "Reply"
     ) -> None:
-        work = asyncio.ensure_future(self._answer(door, data, reply))
+        work = asyncio.ensure_future(self._answer(frontend, data, reply))
         hang_up = asyncio.ensure_future(receive())  # After the body, nothing else can come.
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
@@ -77,16 +80,22 @@ class Endpoint:
         if not work.cancelled():
             work.result()
 
-    async def _answer(self, door: Door, data: bytearray, reply: "Reply") -> None:
-        answer = await door.service.off_loop(self._prepare, door, data, caller=door.caller)
+    async def _answer(self, frontend: Frontend, data: bytearray, reply: "Reply") -> None:
+        answer = await frontend.service.off_loop(
+            self._prepare, frontend, data, caller=frontend.caller
+        )
         reply.backlog.other_bytes += len(data)  # The answer may keep parts of the body.
         data.clear()  # The request may now wait long in the queue.
-        body = answer if isinstance(answer, bytes) else await _generate(door.service, answer, reply)
+        body = (
+            answer
+            if isinstance(answer, bytes)
+            else await _generate(frontend.service, answer, reply)
+        )
         if body is not None:
             await reply.json(body)
 
-    def _prepare(self, door: Door, data: bytearray) -> Answer | bytes:
-        answer = self._translate(door, Fields(wire.parse(data)))
+    def _prepare(self, frontend: Frontend, data: bytearray) -> Answer | bytes:
+        answer = self._translate(frontend, Fields(wire.parse(data)))
         return wire.encode(answer) if isinstance(answer, dict) else answer
 
 

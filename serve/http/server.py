@@ -1,4 +1,4 @@
-"""Runs the HTTP door, from binding a port to a clean stop.
+"""Runs the HTTP server, from binding a port to a clean stop.
 
 uvicorn's protocol is used without its `Server`, which takes over the process's signals and exits
 the process when it cannot bind.
@@ -18,7 +18,7 @@ from jaxinfer.errors import OptionError
 from jaxinfer.service import Caller, Service
 from serve.access import Access
 from serve.addresses import check_address, join
-from serve.api.door import Door
+from serve.api.frontend import Frontend
 from serve.http.app import build_app
 from serve.http.handshakes import Handshakes
 from serve.metrics import Metrics
@@ -51,9 +51,9 @@ async def serving(
     generation requests get 503. On exit the port closes, and requests in progress get `grace`
     seconds to finish. The service stays open.
     """
-    door = Door(service, tuple(dict.fromkeys(names)) or (service.name,), draining)
+    frontend = Frontend(service, tuple(dict.fromkeys(names)) or (service.name,), draining)
     config = uvicorn.Config(
-        build_app(door, access, metrics),
+        build_app(frontend, access, metrics),
         interface="asgi3",
         http=_Connection,
         ws="none",

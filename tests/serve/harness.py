@@ -67,14 +67,14 @@ def fake_service(defaults=None, **runner):
 class Server:
     """Serves on a thread of its own until `close`."""
 
-    def __init__(self, service, grace=0.0, port=0, **door):
+    def __init__(self, service, grace=0.0, port=0, **listening):
         self.service = service
         self._stop = threading.Event()
         address = Future()
 
         async def run():
             try:
-                async with serving(service, "127.0.0.1", port, grace=grace, **door) as bound:
+                async with serving(service, "127.0.0.1", port, grace=grace, **listening) as bound:
                     address.set_result(bound)
                     await asyncio.to_thread(self._stop.wait)
             except Exception as error:

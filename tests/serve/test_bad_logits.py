@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from jaxinfer import InternalError, SamplingParams
-from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.engine.weight_update import WeightUpdate
 from serve.grpc.client import ServerError
 from tests.serve.harness import VOCAB_SIZE, wait_until
 from tests.serve.http import support
@@ -63,6 +63,6 @@ def test_a_bad_start_token_turns_health_red_until_the_weights_change():
     with contextlib.closing(service):
         fail(service, service.tokenize("hello"), **GENERATING)
         wait_until(lambda: not service.healthy)
-        service._engine.rewrite(Rewrite(lambda: setattr(service.runner, "poison", ())))
+        service._engine.update_weights(WeightUpdate(lambda: setattr(service.runner, "poison", ())))
         assert complete(service, service.tokenize("hello"), **GENERATING)
         assert service.healthy

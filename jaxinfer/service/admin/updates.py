@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.checkpoints import Checkpoint, open_checkpoint
 from jaxinfer.checkpoints.safetensors.in_memory import open_mapping
 from jaxinfer.checks import show
-from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.engine.weight_update import WeightUpdate
 from jaxinfer.errors import CheckpointError, EngineError, OptionError
 from jaxinfer.models.drafter_config import MtpConfig
 from jaxinfer.options import check_option
@@ -53,7 +53,7 @@ class Updater:
             return tuple(self._runner.weights)
 
     def update(
-        self, source: WeightSource, revision: str | None, run: Callable[[Rewrite], None]
+        self, source: WeightSource, revision: str | None, run: Callable[[WeightUpdate], None]
     ) -> None:
         if self.planned.group is not None:
             raise OptionError("update_weights cannot reach a mesh on several processes")
@@ -70,7 +70,7 @@ class Updater:
         with self._turn:
             for piece in self._unwritten:
                 update.require(piece, "which a failed update left incomplete")
-            run(Rewrite(write))
+            run(WeightUpdate(write))
 
 
 def _plan_updates(planned: ModelPlan, source: WeightSource, revision: str | None) -> list["Update"]:

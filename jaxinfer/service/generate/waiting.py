@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from jaxinfer.engine.dispatch import AnyEngine
-from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.engine.weight_update import WeightUpdate
 from jaxinfer.progress import pulsing_bar
 
 logger = logging.getLogger("jaxinfer")
@@ -38,31 +38,31 @@ class Waiter:
                         except Empty:
                             pass
 
-    def see_through(self, engine: AnyEngine, rewrite: Rewrite) -> None:
+    def see_through(self, engine: AnyEngine, update: WeightUpdate) -> None:
         """An interrupt withdraws it if it has not begun, and is otherwise held until it ends."""
         try:
             with pulsing_bar("updating the weights", self._shown):
-                engine.rewrite(rewrite)
-                rewrite.wake.get()
+                engine.update_weights(update)
+                update.wake.get()
         except KeyboardInterrupt as interrupt:
-            if rewrite.withdraw():
+            if update.withdraw():
                 interrupt.add_note("The weights are unchanged.")
                 raise
-            _outlast(rewrite)
-            if rewrite.error is None:
+            _outlast(update)
+            if update.error is None:
                 interrupt.add_note("The update had begun, so it was completed.")
                 raise
-        if rewrite.error is not None:
-            raise rewrite.error
+        if update.error is not None:
+            raise update.error
 
     def _compiling(self) -> str | None:
         return getattr(self._runner, "compiling", None)
 
 
-def _outlast(rewrite: Rewrite) -> None:
-    while not rewrite.ended:
+def _outlast(update: WeightUpdate) -> None:
+    while not update.ended:
         try:
             logger.warning("Some weights are already replaced, so the update will finish first.")
-            rewrite.wake.get()
+            update.wake.get()
         except KeyboardInterrupt:
             pass

@@ -22,7 +22,7 @@ from jaxinfer.service.callers import prefix_salt
 from jaxinfer.service.prepare.constraints import Constrained, Constraints
 from jaxinfer.service.prepare.conversations import Conversation, read_conversation
 from jaxinfer.service.prepare.guides import GuideFactory
-from jaxinfer.service.prepare.snapshot_positions import Marks, chat_marks
+from jaxinfer.service.prepare.snapshot_positions import SnapshotPositions, snapshot_positions
 from jaxinfer.text.chat.format import CALL_MARKERS
 from jaxinfer.text.chat.messages import Messages
 from jaxinfer.text.chat.parser import ReplyFormat
@@ -101,10 +101,12 @@ class RequestBuilder:
         ids = self._prompt_ids(prompt, token_ids, chat, params)
         self._max_tokens(len(ids), replace(params, min_tokens=None))  # Before making a grammar.
         settings = self._constrain(given, params, tools, chat, caller)
-        marks = Marks()
+        positions = SnapshotPositions()
         if chat and messages and self._limits.snapshots and len(ids) > PAGE_SIZE:
-            marks = chat_marks(self.tokenizer_for("messages"), messages, len(ids), chat.options)
-        return self._request(prompt, ids, settings, marks, request_id, caller)
+            positions = snapshot_positions(
+                self.tokenizer_for("messages"), messages, len(ids), chat.options
+            )
+        return self._request(prompt, ids, settings, positions, request_id, caller)
 
     def for_prompts(
         self, params: SamplingParams | None, request_id: str | None, caller: Caller
@@ -120,7 +122,7 @@ class RequestBuilder:
         def build(prompt: TextOrIds) -> Request:
             text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
             ids = self._prompt_ids(text, token_ids, None, settings().params)
-            return self._request(text, ids, settings(), Marks(), request_id, caller)
+            return self._request(text, ids, settings(), SnapshotPositions(), request_id, caller)
 
         return build
 
@@ -140,13 +142,13 @@ class RequestBuilder:
         prompt: str | None,
         ids: tuple[int, ...],
         settings: Constrained,
-        marks: Marks,
+        positions: SnapshotPositions,
         request_id: str | None,
         caller: Caller,
     ) -> Request:
         params, reply, guide = settings
         salted = Prompt(ids, prefix_salt(caller, params.cache_salt))
-        job = replace(self._job(salted, params), guide=guide, caller=caller, **marks._asdict())
+        job = replace(self._job(salted, params), guide=guide, caller=caller, **positions._asdict())
         others = (
             replace(job, sampling=replace(job.sampling, choice=choice), prompt_logprobs=None)
             for choice in range(1, params.n or 1)

@@ -39,9 +39,9 @@ def read_score(scoring: Scoring, done: Completion, tokenizer: Tokenizer | None) 
     ids, logprobs = [one.token_id for one in scored], [one.logprob or 0.0 for one in scored]
     tokens = [""] * len(ids)
     if tokenizer is not None:
-        spell = tokenizer.detokenizer(done.prompt_token_ids[: scoring.first], skip_special=False)
-        tokens = [spell.push(token) for token in ids]
-        tokens[-1] += spell.flush()
+        decoder = tokenizer.detokenizer(done.prompt_token_ids[: scoring.first], skip_special=False)
+        tokens = [decoder.push(token) for token in ids]
+        tokens[-1] += decoder.flush()
     return Score(ids, tokens, logprobs, all(one.top[0][0] == one.token_id for one in scored))
 
 

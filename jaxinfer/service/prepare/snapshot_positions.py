@@ -18,17 +18,17 @@ from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 _USER, _ASSISTANT = ({"role": role, "content": "\ue000"} for role in ("user", "assistant"))
 
 
-class Marks(NamedTuple):
+class SnapshotPositions(NamedTuple):
     """In tokens, as in `Job`."""
 
     stable_length: int | None = None
     shared_lengths: tuple[int, ...] = ()
 
 
-def chat_marks(
+def snapshot_positions(
     tokenizer: Tokenizer, messages: Messages, tokens: int, options: ChatOptions = PLAIN
-) -> Marks:
-    """`tokens` is the length of the prompt. A mark that is wrong costs time, and nothing else."""
+) -> SnapshotPositions:
+    """`tokens` is the length of the prompt. A wrong position costs time, and nothing else."""
     text = tokenizer.render_escaped(messages, options)
     if options.continue_final:
         messages, options = messages[:-1], replace(options, continue_final=False)
@@ -52,7 +52,7 @@ def chat_marks(
     if roles[-1:] == ["tool"]:  # Another call may come before the user's next turn does.
         shared.append(stable)
         stable = agreement(_ASSISTANT, after=len(messages))
-    return Marks(stable, tuple(length for length in shared if length is not None))
+    return SnapshotPositions(stable, tuple(length for length in shared if length is not None))
 
 
 def _common_length(a: str, b: str) -> int:

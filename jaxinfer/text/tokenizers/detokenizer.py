@@ -41,7 +41,7 @@ def _stages(decoder: dict[str, Any]) -> Iterator[str]:
         yield decoder["type"]
 
 
-class Spelling:
+class TokenBytes:
     """The bytes of each token of one tokenizer, worked out on first use."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
@@ -54,15 +54,15 @@ class Spelling:
             raise CheckpointError(f"the tokenizer's decoder {unsupported[0]} is not supported")
         self._known: dict[tuple[int, bool], bytes] = {}
 
-    def spell(self, token_id: int, first: bool = False) -> bytes:
+    def of(self, token_id: int, first: bool = False) -> bytes:
         """`first` says that no text precedes it: sentencepiece then drops a leading space."""
         key = (token_id, first)
         if key not in self._known:
             token = self._backend.id_to_token(token_id)
-            self._known[key] = b"" if token is None else self._spell(token, first)
+            self._known[key] = b"" if token is None else self._decode(token, first)
         return self._known[key]
 
-    def _spell(self, token: str, first: bool) -> bytes:
+    def _decode(self, token: str, first: bool) -> bytes:
         if "ByteLevel" in self._stages and all(letter in BYTE_LEVEL for letter in token):
             return bytes(BYTE_LEVEL[letter] for letter in token)
         if "ByteFallback" in self._stages and (match := BYTE_TOKEN.fullmatch(token)):
@@ -79,23 +79,23 @@ class Detokenizer:
     """The text that ids add to `context`. Ids in `skipped` add nothing."""
 
     def __init__(
-        self, spelling: Spelling, skipped: Collection[int], context: Sequence[int] = ()
+        self, token_bytes: TokenBytes, skipped: Collection[int], context: Sequence[int] = ()
     ) -> None:
-        self._spelling = spelling
+        self._token_bytes = token_bytes
         self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = all(token_id in skipped for token_id in context)
         # A prompt given as ids may end inside a character, which the reply then finishes.
         for token_id in context[-_LONGEST_UNFINISHED_CHARACTER:]:
-            self._utf8.decode(spelling.spell(token_id))
+            self._utf8.decode(token_bytes.of(token_id))
 
     def push(self, token_id: int) -> str:
         """The characters that this id finishes."""
         if token_id in self._skipped:
             return ""
-        spelled = self._spelling.spell(token_id, self._first)
+        piece = self._token_bytes.of(token_id, self._first)
         self._first = False
-        return self._utf8.decode(spelled)
+        return self._utf8.decode(piece)
 
     def flush(self) -> str:
         """U+FFFD if the ids ended inside a character, and otherwise nothing."""

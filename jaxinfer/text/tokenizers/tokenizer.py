@@ -17,7 +17,7 @@ from jaxinfer.text.chat.format import PLAIN, ChatFormat, ChatOptions
 from jaxinfer.text.chat.messages import LimitError, Messages, check_messages
 from jaxinfer.text.chat.template import ChatTemplate, find_template
 from jaxinfer.text.files import read_object, read_text
-from jaxinfer.text.tokenizers.detokenizer import Detokenizer, Spelling
+from jaxinfer.text.tokenizers.detokenizer import Detokenizer, TokenBytes
 from jaxinfer.text.tokenizers.long_text import MAX_TOKENS, encode_in_pieces, encode_whole
 from jaxinfer.text.tokenizers.tekken import SPECIAL_TOKENS, TEKKEN_FILE, TekkenChat, read_tekken
 
@@ -45,7 +45,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self._config = {**special_tokens, "chat_template": template}
-        self._spelling = Spelling(backend)
+        self._token_bytes = TokenBytes(backend)
         self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
         self._markers = Markers(backend, self.vocab_size)
         self._template = (
@@ -152,11 +152,11 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token spells amid a text. Empty for an id that the tokenizer lacks."""
-        return self._spelling.spell(token_id) if 0 <= token_id < self.vocab_size else b""
+        return self._token_bytes.of(token_id) if 0 <= token_id < self.vocab_size else b""
 
     def detokenizer(self, context: Sequence[int] = (), *, skip_special: bool) -> Detokenizer:
         """Decodes the ids that follow `context`, one at a time."""
-        return Detokenizer(self._spelling, self.special_ids if skip_special else (), context)
+        return Detokenizer(self._token_bytes, self.special_ids if skip_special else (), context)
 
     def _encode(self, text: str) -> list[int]:
         return encode_whole(self._backend, text).ids

@@ -8,8 +8,8 @@ from serve.api import conversation as common
 from serve.api import settings
 from serve.api.anthropic.message_events import MessageEvents
 from serve.api.conversation import Conversation, Message
-from serve.api.door import Answer, Door
 from serve.api.fields import Fields
+from serve.api.frontend import Answer, Frontend
 from serve.api.thinking import DEFAULT_EFFORTS, EFFORTS, Thinking
 
 _BOOKKEEPING = (
@@ -39,19 +39,19 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
-def translate(door: Door, body: Fields) -> Answer:
-    model, streams = door.model(body), body.get("stream", bool, False)
+def translate(frontend: Frontend, body: Fields) -> Answer:
+    model, streams = frontend.model(body), body.get("stream", bool, False)
     body.need("max_tokens")
     thinking = body.child("thinking")
     conversation = _conversation(
-        door.service,
+        frontend.service,
         body,
         thinking,
         **{name: body.get(name) for name in (*_SAMPLING, "max_tokens")},
         top_p=settings.top_p(body),
         stop=body.get("stop_sequences", list),
     )
-    request = conversation.prepare(door)
+    request = conversation.prepare(frontend)
     return MessageEvents(
         request,
         streams,
@@ -61,11 +61,11 @@ def translate(door: Door, body: Fields) -> Answer:
     )
 
 
-def count_tokens(door: Door, body: Fields) -> dict[str, Any]:
-    door.model(body)
+def count_tokens(frontend: Frontend, body: Fields) -> dict[str, Any]:
+    frontend.model(body)
     body.ignore("cache_salt")  # Counting uses no cache.
-    conversation = _conversation(door.service, body, body.child("thinking"))
-    return {"input_tokens": len(conversation.token_ids(door))}
+    conversation = _conversation(frontend.service, body, body.child("thinking"))
+    return {"input_tokens": len(conversation.token_ids(frontend))}
 
 
 def _conversation(

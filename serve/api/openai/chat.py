@@ -8,20 +8,24 @@ from jaxinfer.service import Request, Service, Tools
 from serve.api import conversation as common
 from serve.api import settings
 from serve.api.conversation import Conversation, Message
-from serve.api.door import Answer, Door
 from serve.api.fields import Fields
+from serve.api.frontend import Answer, Frontend
 from serve.api.openai.chunks import Chunks, Delivery
-from serve.api.openai.logprobs import Speller
+from serve.api.openai.logprobs import TokenFormatter
 from serve.api.thinking import Thinking
 
 # What clients leave on a reply when they send it back as history.
 _LEFTOVERS = ("annotations", "parsed", "provider_specific_fields", *common.CACHE_HINTS)
 
 
-def translate(door: Door, body: Fields) -> Answer:
-    model, delivery, speller = door.model(body), Delivery(body), Speller(door.service, body)
+def translate(frontend: Frontend, body: Fields) -> Answer:
+    model, delivery, formatter = (
+        frontend.model(body),
+        Delivery(body),
+        TokenFormatter(frontend.service, body),
+    )
     conversation = read_conversation(
-        door.service,
+        frontend.service,
         body,
         **settings.sampling(body),
         **settings.constraint(body, body.child("response_format")),
@@ -36,10 +40,10 @@ def translate(door: Door, body: Fields) -> Answer:
     body.choice("verbosity", "medium")
     body.choice("echo", False)
     body.finish()
-    request = conversation.prepare(door, delivery.request_id)
+    request = conversation.prepare(frontend, delivery.request_id)
     kind = "chat.completion.chunk" if delivery.streams else "chat.completion"
     head = {"id": f"chatcmpl-{request.id}", "object": kind, "model": model}
-    choices = _Choices(request, delivery, speller, shows_reasoning)
+    choices = _Choices(request, delivery, formatter, shows_reasoning)
     write = choices.chunk if delivery.streams else choices.whole
     return Chunks([request], delivery, head, write, choices.prompt_fields)
 
@@ -115,11 +119,11 @@ def _tools(body: Fields) -> Tools | None:
 
 class _Choices:
     def __init__(
-        self, request: Request, delivery: Delivery, speller: Speller, shows_reasoning: bool
+        self, request: Request, delivery: Delivery, formatter: TokenFormatter, shows_reasoning: bool
     ) -> None:
         self._request = request
         self._token_ids = delivery.token_ids
-        self._speller = speller
+        self._formatter = formatter
         self._shows_reasoning = shows_reasoning
         self._begun: set[int] = set()
 
@@ -152,7 +156,7 @@ class _Choices:
         if self._token_ids:
             fields["prompt_token_ids"] = list(self._request.prompt_token_ids)
         if first.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = self._speller.prompt(first.prompt_logprobs)
+            fields["prompt_logprobs"] = self._formatter.prompt(first.prompt_logprobs)
         return fields
 
     def _choice(self, delta: Delta, key: str, message: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +167,7 @@ class _Choices:
             "finish_reason": delta.finish_reason,
         }
         if delta.logprobs is not None:
-            choice["logprobs"] = {"content": self._speller.chat(delta.logprobs), "refusal": None}
+            choice["logprobs"] = {"content": self._formatter.chat(delta.logprobs), "refusal": None}
         if self._token_ids:
             choice["token_ids"] = delta.token_ids
         if delta.finish_reason:

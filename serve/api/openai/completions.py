@@ -7,10 +7,10 @@ from jaxinfer.outputs import Delta, Logprob
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Service
 from serve.api import settings
-from serve.api.door import Answer, Door
 from serve.api.fields import Fields
+from serve.api.frontend import Answer, Frontend
 from serve.api.openai.chunks import Chunks, Delivery
-from serve.api.openai.logprobs import Speller, width
+from serve.api.openai.logprobs import TokenFormatter, width
 from serve.api.openai.tokens import bare_ids
 
 MAX_CHOICES = 1024  # The number of prompts, times n.
@@ -18,26 +18,34 @@ MAX_ECHOED_CHARACTERS = 2**25  # Of prompts' text and ids, over all choices.
 _CHARACTERS_AN_ID = 7
 
 
-def translate(door: Door, body: Fields) -> Answer:
-    model, delivery, speller = door.model(body), Delivery(body), Speller(door.service, body)
+def translate(frontend: Frontend, body: Fields) -> Answer:
+    model, delivery, formatter = (
+        frontend.model(body),
+        Delivery(body),
+        TokenFormatter(frontend.service, body),
+    )
     params = SamplingParams(
         **settings.sampling(body),
         **settings.constraint(body, body.child("response_format")),
         **{name: body.get(name) for name in ("max_tokens", "n", "echo", "logprobs")},
         prompt_logprobs=body.get("prompt_logprobs"),
     )
-    prompts = _prompts(body, params.n or 1, _most_choices(door.service))
+    prompts = _prompts(body, params.n or 1, _most_choices(frontend.service))
     body.choice("best_of", *dict.fromkeys((1, params.n or 1)))
     body.choice("suffix", "")
     adds_start = body.get("add_special_tokens", bool, True)
     body.finish()
     if not adds_start:
-        context = door.service.info()["max_context"]
-        prompts = [bare_ids(door.service, p, context) if isinstance(p, str) else p for p in prompts]
-    prepare = door.service.preparer(params, delivery.request_id, door.caller, defer_grammar=True)
+        context = frontend.service.info()["max_context"]
+        prompts = [
+            bare_ids(frontend.service, p, context) if isinstance(p, str) else p for p in prompts
+        ]
+    prepare = frontend.service.preparer(
+        params, delivery.request_id, frontend.caller, defer_grammar=True
+    )
     requests = list(_within_echo_limit(map(prepare, prompts), delivery, body))
     head = {"id": f"cmpl-{requests[0].id}", "object": "text_completion", "model": model}
-    return Chunks(requests, delivery, head, _Choices(requests, params, delivery, speller).write)
+    return Chunks(requests, delivery, head, _Choices(requests, params, delivery, formatter).write)
 
 
 def _most_choices(service: Service) -> int:
@@ -80,12 +88,12 @@ class _Choices:
         requests: Sequence[Request],
         params: SamplingParams,
         delivery: Delivery,
-        speller: Speller,
+        formatter: TokenFormatter,
     ) -> None:
         self._requests = [request for request in requests for _ in request.jobs]
         self._echoes, self._scores_prompt = params.echo, params.prompt_logprobs is not None
         self._token_ids = delivery.token_ids
-        self._speller = speller
+        self._formatter = formatter
         # The latest prompt's scores as they are written, which its other choices then share.
         self._scored: Request | None = None
         self._prompt_logprobs: list[dict[str, Any] | None] = []
@@ -125,17 +133,17 @@ class _Choices:
     def _write_scores(self, request: Request, scores: Sequence[Logprob], echoed: bool) -> None:
         self._scored = request
         if self._scores_prompt:
-            self._prompt_logprobs = self._speller.prompt(scores)
+            self._prompt_logprobs = self._formatter.prompt(scores)
         if self._echoes and echoed:
-            offsets = self._speller.offsets_within(request.echo, request.prompt_token_ids)
-            self._echoed_logprobs = self._speller.completion(scores, offsets)
+            offsets = self._formatter.offsets_within(request.echo, request.prompt_token_ids)
+            self._echoed_logprobs = self._formatter.completion(scores, offsets)
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         offsets = []
         for token in delta.token_ids:
             offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += width(self._speller.spelling(token))
-        own = self._speller.completion(delta.logprobs or (), offsets)
+            self._offsets[delta.index] += width(self._formatter.token_bytes(token))
+        own = self._formatter.completion(delta.logprobs or (), offsets)
         if not (self._echoes and delta.prompt_logprobs):
             return own
         return {name: self._echoed_logprobs[name] + values for name, values in own.items()}

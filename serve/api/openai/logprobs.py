@@ -10,7 +10,7 @@ from serve.api.fields import Fields
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class Speller:
+class TokenFormatter:
     """Names tokens for one request."""
 
     def __init__(self, service: Service, body: Fields) -> None:
@@ -18,17 +18,17 @@ class Speller:
         self._has_text = service.info()["has_tokenizer"]
         self._as_ids = body.get("return_tokens_as_token_ids", bool) or not self._has_text
 
-    def spelling(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         return self._service.token_bytes(token) if self._has_text else b""
 
     def name(self, token: int) -> str:
         if self._as_ids:
             return f"token_id:{token}"
-        spelling = self.spelling(token)
+        piece = self.token_bytes(token)
         try:
-            return spelling.decode()
+            return piece.decode()
         except UnicodeDecodeError:  # Part of a character.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def chat(self, entries: Sequence[Logprob]) -> list[dict[str, Any]]:
         return [
@@ -54,16 +54,20 @@ class Speller:
         data, at, characters, offsets = text.encode(), 0, 0, []
         for token in tokens:
             offsets.append(characters)
-            spelling = self.spelling(token)
-            if not data.startswith(spelling, at):
-                spelling = spelling.removeprefix(b" ")  # SentencePiece adds one to a prompt.
-            if data.startswith(spelling, at):
-                at += len(spelling)
-                characters += width(spelling)
+            piece = self.token_bytes(token)
+            if not data.startswith(piece, at):
+                piece = piece.removeprefix(b" ")  # SentencePiece adds one to a prompt.
+            if data.startswith(piece, at):
+                at += len(piece)
+                characters += width(piece)
         return offsets
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
-        return {"token": self.name(token), "logprob": logprob, "bytes": list(self.spelling(token))}
+        return {
+            "token": self.name(token),
+            "logprob": logprob,
+            "bytes": list(self.token_bytes(token)),
+        }
 
     def _by_name(self, entry: Logprob) -> dict[str, float] | None:
         if entry.logprob is None:
@@ -85,6 +89,6 @@ class Speller:
         }
 
 
-def width(spelling: bytes) -> int:
+def width(piece: bytes) -> int:
     """How many characters begin in these bytes."""
-    return len(spelling.translate(None, _CONTINUATION_BYTES))
+    return len(piece.translate(None, _CONTINUATION_BYTES))

@@ -3,34 +3,34 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from serve.api.door import Door
+from serve.api.frontend import Frontend
 
 
-def listing(door: Door, *, anthropic: bool) -> dict[str, Any]:
-    cards = [card(door, name, anthropic=anthropic) for name in door.names]
+def listing(frontend: Frontend, *, anthropic: bool) -> dict[str, Any]:
+    cards = [card(frontend, name, anthropic=anthropic) for name in frontend.names]
     if anthropic:
-        first, last = door.names[0], door.names[-1]
+        first, last = frontend.names[0], frontend.names[-1]
         return {"data": cards, "has_more": False, "first_id": first, "last_id": last}
     return {"object": "list", "data": cards}
 
 
-def card(door: Door, name: str, *, anthropic: bool) -> dict[str, Any]:
-    context = door.service.info()["max_context"]
+def card(frontend: Frontend, name: str, *, anthropic: bool) -> dict[str, Any]:
+    context = frontend.service.info()["max_context"]
     if anthropic:
         return {
             "type": "model",
-            "id": door.served(name),
+            "id": frontend.served(name),
             "display_name": name,
             "lifecycle": "active",
-            "created_at": datetime.fromtimestamp(door.started, UTC).isoformat(),
+            "created_at": datetime.fromtimestamp(frontend.started, UTC).isoformat(),
             "max_input_tokens": context,
             "max_tokens": context,
         }
     return {
         "object": "model",
-        "id": door.served(name),
-        "created": door.started,
+        "id": frontend.served(name),
+        "created": frontend.started,
         "owned_by": "jaxinfer",
-        "root": door.names[0],
+        "root": frontend.names[0],
         "max_model_len": context,
     }

@@ -10,7 +10,7 @@ from jaxinfer.outputs import Delta, ToolCall, Usage
 from jaxinfer.service import Request
 from serve.api.conversation import pieces
 from serve.api.errors import ApiError
-from serve.api.openai.logprobs import Speller
+from serve.api.openai.logprobs import TokenFormatter
 from serve.api.wire import named_event
 
 # By an item's type: the start of its id, and the name of its text's events.
@@ -30,12 +30,12 @@ class ResponseEvents:
         request: Request,
         streams: bool,
         echoed: Mapping[str, Any],
-        speller: Speller,
+        formatter: TokenFormatter,
         namespaced: Mapping[str, tuple[str, str]],
     ) -> None:
         self.requests: Sequence[Request] = [request]
         self.streams = streams
-        self._speller = speller
+        self._formatter = formatter
         self._namespaced = namespaced
         self._numbers = itertools.count()
         self._events: list[str] = []
@@ -66,7 +66,7 @@ class ResponseEvents:
 
     def add(self, delta: Delta) -> str:
         if delta.logprobs:
-            self._logprobs += self._speller.chat(delta.logprobs)
+            self._logprobs += self._formatter.chat(delta.logprobs)
         for kind, piece in pieces(delta):
             if isinstance(piece, ToolCall):
                 self._add_call(piece)

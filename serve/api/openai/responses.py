@@ -6,9 +6,9 @@ from jaxinfer.params import SamplingParams
 from serve.api import conversation as common
 from serve.api import settings
 from serve.api.conversation import Conversation, Message
-from serve.api.door import Answer, Door
 from serve.api.fields import Fields
-from serve.api.openai.logprobs import Speller
+from serve.api.frontend import Answer, Frontend
+from serve.api.openai.logprobs import TokenFormatter
 from serve.api.openai.response_events import ResponseEvents
 from serve.api.thinking import Thinking
 
@@ -29,21 +29,21 @@ _ECHOED: dict[str, Any] = {
 }
 
 
-def translate(door: Door, body: Fields) -> Answer:
-    model, streams = door.model(body), body.get("stream", bool, False)
+def translate(frontend: Frontend, body: Fields) -> Answer:
+    model, streams = frontend.model(body), body.get("stream", bool, False)
     _refuse_state(body)
     functions, namespaced = _functions(body)
     parallel = body.get("parallel_tool_calls", bool, True)
     tools = common.tools_of(functions, _tool_choice(body), parallel)
     messages = _messages(body)
-    conversation = Conversation(messages, _params(door, body), tools)
-    speller, request_id = Speller(door.service, body), body.get("request_id", str)
+    conversation = Conversation(messages, _params(frontend, body), tools)
+    formatter, request_id = TokenFormatter(frontend.service, body), body.get("request_id", str)
     body.child("stream_options").ignore("include_obfuscation", "include_usage")
     body.ignore("client_metadata", "max_tool_calls")  # The limit is on built-in tools.
     body.finish()
-    request = conversation.prepare(door, request_id)
+    request = conversation.prepare(frontend, request_id)
     echoed = {name: body.get(name, default=unset) for name, unset in _ECHOED.items()}
-    return ResponseEvents(request, streams, echoed | {"model": model}, speller, namespaced)
+    return ResponseEvents(request, streams, echoed | {"model": model}, formatter, namespaced)
 
 
 def _refuse_state(body: Fields) -> None:
@@ -53,9 +53,9 @@ def _refuse_state(body: Fields) -> None:
     body.choice("truncation", "disabled")
 
 
-def _params(door: Door, body: Fields) -> SamplingParams:
+def _params(frontend: Frontend, body: Fields) -> SamplingParams:
     reasoning, text = body.child("reasoning"), body.child("text")
-    thinking = Thinking(door.service, body)
+    thinking = Thinking(frontend.service, body)
     thinking.effort(reasoning, "effort")
     reasoning.ignore("summary", "generate_summary")  # The reasoning itself is returned.
     reasoning.choice("context", "auto")

@@ -4,21 +4,21 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.service import Service
-from serve.api.door import Door
 from serve.api.fields import Fields
+from serve.api.frontend import Frontend
 from serve.api.openai import chat
-from serve.api.openai.logprobs import Speller
+from serve.api.openai.logprobs import TokenFormatter
 
 
-def tokenize(door: Door, body: Fields) -> dict[str, Any]:
-    door.model(body)
-    service, named = door.service, body.get("return_token_strs", bool)
+def tokenize(frontend: Frontend, body: Fields) -> dict[str, Any]:
+    frontend.model(body)
+    service, named = frontend.service, body.get("return_token_strs", bool)
     if ("prompt" in body) == ("messages" in body):
         raise RequestError("give exactly one of prompt and messages")
     if "messages" in body:
         conversation = chat.read_conversation(service, body)
         body.finish()
-        ids = conversation.token_ids(door)
+        ids = conversation.token_ids(frontend)
     else:
         prompt, adds = body.get("prompt", str), body.get("add_special_tokens", bool, True)
         body.finish()
@@ -27,15 +27,15 @@ def tokenize(door: Door, body: Fields) -> dict[str, Any]:
         "count": len(ids),
         "max_model_len": service.info()["max_context"],
         "tokens": ids,
-        "token_strs": list(map(Speller(service, body).name, ids)) if named else None,
+        "token_strs": list(map(TokenFormatter(service, body).name, ids)) if named else None,
     }
 
 
-def detokenize(door: Door, body: Fields) -> dict[str, Any]:
-    door.model(body)
+def detokenize(frontend: Frontend, body: Fields) -> dict[str, Any]:
+    frontend.model(body)
     ids = body.need("tokens", list)
     body.finish()
-    return {"prompt": door.service.detokenize(ids)}
+    return {"prompt": frontend.service.detokenize(ids)}
 
 
 def bare_ids(service: Service, text: str, context: int | None = None) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 from jaxinfer import SamplingParams
 from jaxinfer.engine.dispatch import Dispatcher
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.rewrite import Rewrite
+from jaxinfer.engine.weight_update import WeightUpdate
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.service import Service
 from jaxinfer.startup.replicas import Replicas
@@ -128,40 +128,42 @@ def test_a_refused_job_is_no_load(dispatcher):
     assert loads(dispatcher) == [0, 0]
 
 
-def test_a_rewrite_runs_once_between_the_jobs_of_all_replicas(dispatcher, runners):
+def test_an_update_runs_once_between_the_jobs_of_all_replicas(dispatcher, runners):
     before, seen = submit(dispatcher, job(200, 5), job(200, 5, seed=1)), []
-    dispatcher.rewrite(rewrite := Rewrite(lambda: seen.append([r.ended for r in before + after])))
+    dispatcher.update_weights(
+        update := WeightUpdate(lambda: seen.append([r.ended for r in before + after]))
+    )
     after = submit(dispatcher, job(200, 5), job(200, 5, seed=1))
     runners[0].gate.set()
     finish(before[:1])
     runners[1].gate.set()
     assert [reply.end.cached_tokens for reply in finish(after)] == [0, 0]
-    assert seen == [[True, True, False, False]] and rewrite.ended and rewrite.error is None
+    assert seen == [[True, True, False, False]] and update.ended and update.error is None
 
 
-def test_withdrawing_a_rewrite_frees_the_replica_that_waits(dispatcher, runners):
+def test_withdrawing_an_update_frees_the_replica_that_waits(dispatcher, runners):
     submit(dispatcher, job(10, 5))
-    dispatcher.rewrite(rewrite := Rewrite(pytest.fail))
+    dispatcher.update_weights(update := WeightUpdate(pytest.fail))
     runners[1].gate.set()
     later = submit(dispatcher, job(10, 5, seed=1))
-    assert rewrite.withdraw()
+    assert update.withdraw()
     assert finish(later)[0].end.finish_reason == "length"
 
 
-def test_a_failed_rewrite_stops_every_replica(dispatcher, runners):
+def test_a_failed_update_stops_every_replica(dispatcher, runners):
     release(runners)
-    dispatcher.rewrite(Rewrite(lambda: 1 / 0))
+    dispatcher.update_weights(WeightUpdate(lambda: 1 / 0))
     for reply in finish(submit(dispatcher, job(10, 5), job(10, 5, seed=1))):
         assert "failed midway" in str(reply.end.error)
 
 
-def test_a_failure_ends_the_rewrite_that_waits_for_that_replica(dispatcher, runners):
+def test_a_failure_ends_the_update_that_waits_for_that_replica(dispatcher, runners):
     runners[0].on_call = lambda *_: runners[0].gate.wait() / 0
     submit(dispatcher, job(10, 5))
-    dispatcher.rewrite(rewrite := Rewrite(pytest.fail))
+    dispatcher.update_weights(update := WeightUpdate(pytest.fail))
     release(runners)
-    wait_until(lambda: rewrite.ended)
-    assert isinstance(rewrite.error, EngineError)
+    wait_until(lambda: update.ended)
+    assert isinstance(update.error, EngineError)
 
 
 def ask(service, n):

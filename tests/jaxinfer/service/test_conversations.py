@@ -225,7 +225,7 @@ def test_malformed_tools(arguments, message):
         Tools(*arguments)
 
 
-def test_marks_are_found_with_the_requests_tools():
+def test_snapshot_positions_are_found_with_the_requests_tools():
     with serve("Qwen3", state_bytes=8, snapshots=4) as model:
         request = model.prepare(messages=HELLO, tools=Tools(TOOLS))
         other = model.tokenize([{"role": "user", "content": "Why?"}], tools=Tools(TOOLS))

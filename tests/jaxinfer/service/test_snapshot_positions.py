@@ -1,9 +1,9 @@
-"""Each mark must lie just before the place where the real next prompt parts from this one."""
+"""Each position must lie just before the place where the real next prompt parts from this one."""
 
 import pytest
 import tokenizers
 
-from jaxinfer.service.prepare.snapshot_positions import Marks, chat_marks
+from jaxinfer.service.prepare.snapshot_positions import SnapshotPositions, snapshot_positions
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE, write_tokenizer
 
@@ -34,28 +34,28 @@ def backend(tmp_path_factory):
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, THINKING], ids=["plain", "thinking"])
-def test_marks_are_where_later_prompts_part(backend, template):
+def test_positions_are_where_later_prompts_part(backend, template):
     tokenizer = Tokenizer(backend, {}, template)
 
-    def marks(messages):
-        return chat_marks(tokenizer, messages, len(tokenizer.encode_chat(messages)))
+    def positions(messages):
+        return snapshot_positions(tokenizer, messages, len(tokenizer.encode_chat(messages)))
 
-    def check(mark, messages, later):
+    def check(position, messages, later):
         now, then = tokenizer.encode_chat(messages), tokenizer.encode_chat(later)
-        assert now[:mark] == then[:mark] and now[: mark + 3] != then[: mark + 3]
+        assert now[:position] == then[:position] and now[: position + 3] != then[: position + 3]
 
     chat = [say("system", "be brief"), say("user", "hello")]
-    stable, (system,) = marks(chat)
+    stable, (system,) = positions(chat)
     check(system, chat, [chat[0], {"role": "user", "content": "Why?"}])
     check(stable, chat, [*chat, say("assistant", "hi"), say("user", "more")])
 
     chat += [say("assistant", "a call"), say("tool", "a result")]
-    stable, (_, asked) = marks(chat)
+    stable, (_, asked) = positions(chat)
     check(stable, chat, [*chat, say("assistant", "another call"), say("tool", "another result")])
     check(asked, chat, [*chat, say("assistant", "done"), say("user", "thanks")])
 
 
-def test_a_template_that_refuses_other_conversations_gives_no_marks(backend):
+def test_a_template_that_refuses_other_conversations_gives_no_positions(backend):
     template = "{{ raise_exception('no') if messages | length != 2 }}" + CHAT_TEMPLATE
     chat = [say("user", "one"), say("user", "two")]
-    assert chat_marks(Tokenizer(backend, {}, template), chat, 999) == Marks()
+    assert snapshot_positions(Tokenizer(backend, {}, template), chat, 999) == SnapshotPositions()

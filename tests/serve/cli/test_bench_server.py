@@ -19,7 +19,7 @@ def served(tmp_path_factory):
     setup = f"service = fake_service(step_delay={STEP_MS / 1e3}, script=[2], slots=4, context=256)"
     with serve_process(setup, "--api-key=k", "--tls-cert", cert, "--tls-key", key) as process:
         addresses = {"grpc": f"grpc://{process.grpc}", "http": f"https://{process.http}"}
-        yield {door: ("--server", at, "--ca-cert", cert) for door, at in addresses.items()}
+        yield {protocol: ("--server", at, "--ca-cert", cert) for protocol, at in addresses.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +27,13 @@ def _key(monkeypatch):
     monkeypatch.setenv("JAXINFER_API_KEY", "k")
 
 
-@pytest.mark.parametrize("door", ["grpc", "http"])
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
 @pytest.mark.parametrize("route", ["--no-chat", "--chat"])
-def test_the_figures_are_the_devices(jaxinfer, served, door, route):
+def test_the_figures_are_the_devices(jaxinfer, served, protocol, route):
     """A busy machine can only slow a run, so the step's time bounds each figure on one side."""
     flags = ("--streams", 8, "--requests", 8, "--prompt-tokens", 10, "--output-tokens", 20)
     began = time.perf_counter()
-    report = json.loads(jaxinfer("bench", *served[door], route, *flags, "--json").out)
+    report = json.loads(jaxinfer("bench", *served[protocol], route, *flags, "--json").out)
     (run,), wall = report["runs"], time.perf_counter() - began
     assert (report["model"], report["notes"]) == ("fake", [])
     assert ("chat" in report["route"] or "messages" in report["route"]) == (route == "--chat")
@@ -44,13 +44,13 @@ def test_the_figures_are_the_devices(jaxinfer, served, door, route):
     assert 0 < run["per_token_ms"]["p50"] < run["request_ms"]["p99"] / 19
 
 
-@pytest.mark.parametrize(("door", "kind"), [("grpc", "INVALID_ARGUMENT"), ("http", "HTTP 400")])
-def test_a_table_of_a_file_with_its_failures(jaxinfer, served, tmp_path, door, kind):
+@pytest.mark.parametrize(("protocol", "kind"), [("grpc", "INVALID_ARGUMENT"), ("http", "HTTP 400")])
+def test_a_table_of_a_file_with_its_failures(jaxinfer, served, tmp_path, protocol, kind):
     def bench(*questions):
         chats = [{"conversations": [{"from": "human", "value": text}]} for text in questions]
         (tmp_path / "chats").write_text(json.dumps(chats))
         flags = ("--streams", "1,2", "--requests", 2, "--output-tokens", 2, "--request-rate", 500)
-        return jaxinfer("bench", *served[door], "--dataset", tmp_path / "chats", *flags)
+        return jaxinfer("bench", *served[protocol], "--dataset", tmp_path / "chats", *flags)
 
     done = bench("Why is the sky blue?", "🦙" * 100)  # The second is past the context.
     assert done.status == 0 and "p99" in done.out and "some are sent again" in done.out
@@ -58,10 +58,10 @@ def test_a_table_of_a_file_with_its_failures(jaxinfer, served, tmp_path, door, k
     assert bench("🦙" * 100).status == 1
 
 
-@pytest.mark.parametrize(("door", "kind"), [("grpc", "UNAUTHENTICATED"), ("http", "HTTP 401")])
-def test_a_wrong_key_or_model_is_one_line(jaxinfer, served, door, kind):
+@pytest.mark.parametrize(("protocol", "kind"), [("grpc", "UNAUTHENTICATED"), ("http", "HTTP 401")])
+def test_a_wrong_key_or_model_is_one_line(jaxinfer, served, protocol, kind):
     for flags, words in ((("--api-key", "wrong"), kind), (["other"], "other")):
-        done = jaxinfer("bench", *served[door], *SHORT, *flags)
+        done = jaxinfer("bench", *served[protocol], *SHORT, *flags)
         assert done.status == 1 and words in done.err and done.err.count("\n") == 1
 
 

@@ -27,9 +27,9 @@ IDS = [5, 6, 7]
 def connect():
     with contextlib.ExitStack() as stack:
 
-        def connect(door=(), **arguments):
+        def connect(listening=(), **arguments):
             service = stack.enter_context(contextlib.closing(fake_service(**arguments)))
-            server = stack.enter_context(contextlib.closing(Server(service, **dict(door))))
+            server = stack.enter_context(contextlib.closing(Server(service, **dict(listening))))
             channel = stack.enter_context(grpc.insecure_channel(server.address))
             return service, stubs.VllmEngineStub(channel)
 

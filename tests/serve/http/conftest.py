@@ -7,12 +7,12 @@ from tests.serve.http.support import Server, fake_service, released
 
 @pytest.fixture
 def start():
-    """Starts the HTTP door. `door` goes to `serving`, and other keywords to `fake_service`."""
+    """Starts a server. `listening` goes to `serving`, and other keywords to `fake_service`."""
     with contextlib.ExitStack() as stack:
 
-        def start(door=None, **model):
+        def start(listening=None, **model):
             service = stack.enter_context(contextlib.closing(fake_service(**model)))
-            return stack.enter_context(contextlib.closing(Server(service, **(door or {}))))
+            return stack.enter_context(contextlib.closing(Server(service, **(listening or {}))))
 
         yield start
 
@@ -30,5 +30,8 @@ def qwen(start):
 @pytest.fixture(scope="module")
 def shared():
     """One server for a file's tests that leave it as it was."""
-    with contextlib.closing(fake_service()) as service, contextlib.closing(Server(service)) as door:
-        yield door
+    with (
+        contextlib.closing(fake_service()) as service,
+        contextlib.closing(Server(service)) as server,
+    ):
+        yield server

@@ -1,4 +1,4 @@
-"""The HTTP door on loopback, with the real clients connected and validating every response."""
+"""The HTTP server on loopback, with the real clients connected and validating every response."""
 
 import asyncio
 import contextlib

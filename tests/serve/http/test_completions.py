@@ -192,7 +192,7 @@ def test_bad_ids_refuse_the_whole_request(shared, fields, named):
 
 
 def test_models_and_aliases(start):
-    server = start(door={"names": ["org/main", "alias"]})
+    server = start(listening={"names": ["org/main", "alias"]})
     for client, error in ((server.openai, openai), (server.anthropic, anthropic)):
         assert [model.id for model in client.models.list()] == ["org/main", "alias"]
         assert client.models.retrieve("org/main").id == "org/main"

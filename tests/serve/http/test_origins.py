@@ -60,7 +60,7 @@ def test_a_probe_may_send_no_host(shared):
 
 def test_an_allowed_origin_gets_cors_on_every_kind_of_reply(start, monkeypatch):
     origins = Origins.parse(["HTTPS://Page.example:443/"], [], "127.0.0.1")
-    server = start(door={"access": Access(("k",), origins=origins)})
+    server = start(listening={"access": Access(("k",), origins=origins)})
     allowed = preflight(server, PAGE)
     assert (allowed.status, allowed.headers["access-control-allow-origin"]) == (200, PAGE)
     assert "x-stainless-lang" in allowed.headers["access-control-allow-headers"]

@@ -266,7 +266,7 @@ def test_tls(start, tmp_path):
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
     subprocess.run([*command.split(), *names], check=True, capture_output=True)
-    server = start(door={"access": Access(tls_cert=cert, tls_key=key)})
+    server = start(listening={"access": Access(tls_cert=cert, tls_key=key)})
     http_client = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=cert))
     url = f"https://{server.address}/v1"
     with openai.OpenAI(base_url=url, api_key="unused", http_client=http_client) as client:
@@ -274,13 +274,13 @@ def test_tls(start, tmp_path):
     with pytest.raises((http.client.HTTPException, ConnectionError)):
         server.ask("/health")
     with pytest.raises(OptionError, match="PEM certificate"):
-        start(door={"access": Access(tls_cert=key, tls_key=key)})
+        start(listening={"access": Access(tls_cert=key, tls_key=key)})
 
 
 def test_unfinished_tls_handshakes_make_way(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(slow_clients, "MAX_WAITS", 3)
     cert, key = write_certificate(tmp_path)
-    server = start(door={"access": Access(tls_cert=cert, tls_key=key)})
+    server = start(listening={"access": Access(tls_cert=cert, tls_key=key)})
     oldest, *_ = (server.connect() for _ in range(3))
     context = ssl.create_default_context(cafile=cert)
     with context.wrap_socket(server.connect(), server_hostname="127.0.0.1") as secure:
@@ -294,7 +294,7 @@ def test_unfinished_tls_handshakes_make_way(start, tmp_path, monkeypatch, caplog
 
 def test_draining_refuses_only_new_generation(start):
     draining = threading.Event()
-    server = start(door={"draining": draining.is_set})
+    server = start(listening={"draining": draining.is_set})
     with server.held() as reached:
         begun = server.send(CHAT, body_for(CHAT, ignore_eos=True))
         assert reached.wait(30)
@@ -306,7 +306,7 @@ def test_draining_refuses_only_new_generation(start):
 
 
 def test_exit_lets_requests_finish_within_the_grace(start):
-    server = start(door={"grace": 60})
+    server = start(listening={"grace": 60})
     idle = server.connect()
     with server.held(after=2):
         response = server.send(CHAT, body_for(CHAT, 20, ignore_eos=True, stream=True)).getresponse()

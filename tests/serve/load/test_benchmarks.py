@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from benchmarks import doors, soak
+from benchmarks import server_overhead as server_overhead
+from benchmarks import soak
 from tests.serve.harness import ROOT
 
 SERVER = f"""
@@ -26,17 +27,17 @@ def test_a_small_soak_finds_no_fault(tmp_path, monkeypatch):
     assert figures["given up in time"] and figures["prompt tokens from the cache"]
 
 
-def test_a_door_is_judged_by_its_median_share(capsys):
+def test_a_protocol_is_judged_by_its_median_share(capsys):
     rates = {"in process": [100, 200, 100], "gRPC": [96, 192, 50], "HTTP": [89, 178, 100]}
-    assert not doors.report(rates)
+    assert not server_overhead.report(rates)
     *_, grpc, http = capsys.readouterr().out.splitlines()
     assert "96.0%" in grpc and "meets 95%" in grpc and "89.0%" in http and "MISSES 90%" in http
 
 
 @pytest.mark.slow
-def test_doors_measures_all_three(capsys, monkeypatch):
+def test_server_overhead_measures_all_three(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(doors, "_FAKE_VOCABULARY", 1000)
-    doors.main(["--fake-step-ms=5", "--streams=2", "--output-tokens=8", "--rounds=1"])
+    monkeypatch.setattr(server_overhead, "_FAKE_VOCABULARY", 1000)
+    server_overhead.main(["--fake-step-ms=5", "--streams=2", "--output-tokens=8", "--rounds=1"])
     rates = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[-2:]]
     assert all(0 < rate < 2 / 0.005 for rate in rates)

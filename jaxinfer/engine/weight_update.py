@@ -7,7 +7,7 @@ from queue import SimpleQueue
 _POLL_SECONDS = 0.05
 
 
-class Rewrite:
+class WeightUpdate:
     """Not a `Future`, whose lock an interrupt of the waiting thread can leave held."""
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -40,14 +40,14 @@ class Rewrite:
         self.wake.put(None)
 
 
-def shares_of(whole: Rewrite, engines: int) -> list[Rewrite]:
+def shares_of(whole: WeightUpdate, engines: int) -> list[WeightUpdate]:
     """One for each engine. The last to reach its share does the work, while the others wait."""
     meeting = _Meeting(whole, engines)
     return [_Share(meeting) for _ in range(engines)]
 
 
 class _Meeting:
-    def __init__(self, whole: Rewrite, engines: int) -> None:
+    def __init__(self, whole: WeightUpdate, engines: int) -> None:
         self.whole = whole
         self._absent = self._unfinished = engines
         self._ran = False
@@ -74,7 +74,7 @@ class _Meeting:
                 self.whole.end()
 
 
-class _Share(Rewrite):
+class _Share(WeightUpdate):
     def __init__(self, meeting: _Meeting) -> None:
         super().__init__(lambda: None)
         self._meeting = meeting

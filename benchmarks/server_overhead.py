@@ -1,7 +1,7 @@
 """What the two servers cost: throughput through gRPC and HTTP, as shares of that in process.
 
-    python -m benchmarks.doors Qwen3-8B --random-weights
-    python -m benchmarks.doors --fake-step-ms 8
+    python -m benchmarks.server_overhead Qwen3-8B --random-weights
+    python -m benchmarks.server_overhead --fake-step-ms 8
 
 The three take turns on one loaded model, with `jaxinfer bench --server` in another process as the
 client. Each tokenises its prompts and detokenises its replies. Exits with 1 if a bar is missed.
@@ -81,7 +81,7 @@ class WaitingRunner:
 
 
 class InProcess:
-    """A target with no door between it and the service."""
+    """A target with no server between it and the service."""
 
     model = route = ""
     notes: Sequence[str] = ()
@@ -154,30 +154,30 @@ class Turns:
 
 
 async def measure(service: Service, args: argparse.Namespace) -> dict[str, list[float]]:
-    """Each door's output tokens a second, in each round."""
+    """Each route's output tokens a second, in each round."""
     async with (
         serving_grpc(service, "127.0.0.1", 0) as grpc_address,
         serving_http(service, "127.0.0.1", 0) as http_address,
     ):
-        doors = [(_DIRECT, None), ("gRPC", grpc_address), ("HTTP", f"http://{http_address}")]
-        rates: dict[str, list[float]] = {name: [] for name, _ in doors}
+        routes = [(_DIRECT, None), ("gRPC", grpc_address), ("HTTP", f"http://{http_address}")]
+        rates: dict[str, list[float]] = {name: [] for name, _ in routes}
         turns = Turns(service, args)
         await turns.run(None, min(16, args.output_tokens))  # A program's first call is slower.
         began = time.monotonic()
         for done in range(1, args.rounds + 1):
-            for name, address in doors:
+            for name, address in routes:
                 run = await turns.run(address, args.output_tokens)
                 rates[name].append(run["output_tok_s"])
                 client = f", client {run['client_cores']:.0%} of a core" if address else ""
                 print(f"{name:>10}  {run['output_tok_s']:7.0f} tok/s{client}", flush=True)
-            doors.append(doors.pop(0))
+            routes.append(routes.pop(0))
             if (time.monotonic() - began) * (done + 1) / done > args.seconds:
                 break
     return rates
 
 
 def report(rates: dict[str, list[float]]) -> bool:
-    """Prints each door's median share of its own round's rate in process."""
+    """Prints each route's median share of its own round's rate in process."""
     print(f"\n{_DIRECT:>10}  {statistics.median(rates[_DIRECT]):7.0f} tok/s")
     met = []
     for name, bar in BARS.items():

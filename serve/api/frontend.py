@@ -13,7 +13,9 @@ from serve.api.fields import Fields
 
 
 @dataclass(frozen=True)
-class Door:
+class Frontend:
+    """A service, as one server or batch job presents it."""
+
     service: Service
     names: tuple[str, ...]  # The first is the main one.
     draining: Callable[[], bool]

@@ -10,9 +10,9 @@ import pytest
 from jaxinfer import EngineError, SamplingParams
 from jaxinfer.engine import dispatch
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.rewrite import Rewrite
 from jaxinfer.engine.runner import Sampling
 from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.weight_update import WeightUpdate
 from jaxinfer.service import Service
 from jaxinfer.service.generate.waiting import Waiter
 from jaxinfer.startup.replicas import Replicas
@@ -32,10 +32,10 @@ def test_it_follows_every_earlier_job_even_if_preempted_and_precedes_every_later
     with closing(Engine(runner)) as engine:
         for tokens in (200, 200, 5, 5):
             submit(engine, log, "early", tokens)
-        engine.rewrite(Rewrite(lambda: log.put(("rewrite", None))))
+        engine.update_weights(WeightUpdate(lambda: log.put(("update", None))))
         submit(engine, log, "late", 1)
         go.set()
-        early = list(iter(lambda: log.get(timeout=10), ("rewrite", None)))
+        early = list(iter(lambda: log.get(timeout=10), ("update", None)))
         late = log.get(timeout=10)
         assert {name for name, _ in early} == {"early"} and engine.stats()["preemptions"]
         assert [event.finish_reason for _, event in early if event.terminal] == ["length"] * 4
@@ -57,8 +57,8 @@ def test_it_never_falls_between_the_choices_and_prompts_of_one_call(replicas, st
     for runner in runners:
         runner.plan, runner.weights_ready_at, runner.close = None, 0, lambda: None
     service = Service(runners[0] if replicas == 1 else Replicas(runners, runners, {}))
-    update = Rewrite(lambda: [setattr(runner, "script", [2]) for runner in runners])
-    updater = threading.Thread(target=service._engine.rewrite, args=(update,))
+    update = WeightUpdate(lambda: [setattr(runner, "script", [2]) for runner in runners])
+    updater = threading.Thread(target=service._engine.update_weights, args=(update,))
     prepare, prepared = getattr(*step), itertools.count(1)
 
     def update_before_the_last_job(*arguments):
@@ -82,7 +82,7 @@ def test_one_that_is_still_waiting_never_runs(how):
         submit(engine, SimpleQueue(), "long", 1000)
         threading.Timer(0.1, interrupt if how == "interrupt" else engine.close).start()
         with interrupted() if how == "interrupt" else pytest.raises(EngineError, match="closed"):
-            Waiter(None, shown=False).see_through(engine, Rewrite(lambda: ran.append(True)))
+            Waiter(None, shown=False).see_through(engine, WeightUpdate(lambda: ran.append(True)))
         if how == "interrupt":
             submit(engine, log, "late", 1)
             assert log.get(timeout=10)[1].finish_reason == "length"
