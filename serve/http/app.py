@@ -2,11 +2,13 @@
 
 import asyncio
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxinfer.checks import one_line
@@ -34,17 +36,17 @@ _COUNTING: dict[str, Translation] = {
 
 
 def build_app(frontend: Frontend, access: Access, metrics: Metrics | None) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
     uploads = slow_clients.Waits(slow_clients.MAX_UPLOAD_BYTES)
     posts = {
         path: Endpoint(frontend, translate, uploads, generates=path in _GENERATING)
         for path, translate in (_GENERATING | _COUNTING).items()
     }
-    for path, endpoint in posts.items():
-        app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
-    _add_gets(app, frontend, metrics)
-    for kind in (HTTPException, ApiError, Exception):
-        app.add_exception_handler(kind, _error_response)
+    routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
+    app = Starlette(
+        routes=routes + _get_routes(frontend, metrics),
+        exception_handlers=dict.fromkeys((HTTPException, ApiError, Exception), _error_response),
+    )
+    app.router.redirect_slashes = False
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST" and scope["path"] in posts:
@@ -99,29 +101,34 @@ def _check_key(access: Access, app: ASGIApp) -> ASGIApp:
     return check
 
 
-def _add_gets(app: FastAPI, frontend: Frontend, metrics: Metrics | None) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
+def _get_routes(frontend: Frontend, metrics: Metrics | None) -> list[Route]:
+    async def health(_: Request) -> Response:
         if frontend.draining():
             raise shutting_down()
         if not frontend.service.healthy:
             raise ApiError(503, "the engine has stopped")
         return JSONResponse({"status": "ok"})
 
-    @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         return JSONResponse(models.listing(frontend, anthropic=speaks_anthropic(request.scope)))
 
-    @app.get("/v1/models/{name:path}")
-    async def get_model(request: Request, name: str) -> Response:
+    async def get_model(request: Request) -> Response:
+        name = request.path_params["name"]
         return JSONResponse(models.card(frontend, name, anthropic=speaks_anthropic(request.scope)))
 
-    if metrics is not None:
+    routes = [
+        Route("/health", health),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", get_model),
+    ]
+    if metrics is None:
+        return routes
 
-        @app.get("/metrics")
-        async def render_metrics() -> Response:
-            body, content_type = await asyncio.to_thread(metrics.render)
-            return Response(body, headers={"content-type": content_type})
+    async def render_metrics(_: Request) -> Response:
+        body, content_type = await asyncio.to_thread(metrics.render)
+        return Response(body, headers={"content-type": content_type})
+
+    return [*routes, Route("/metrics", render_metrics)]
 
 
 async def _error_response(request: Request, cause: Exception) -> Response:
