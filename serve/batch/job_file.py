@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.files import write_atomically
 from serve.batch.errors import JobError, file_errors
 
 VERSION = 1
@@ -76,16 +77,8 @@ def write(path: Path, job: JobFile) -> None:
     """Whole or not at all, and on the disk before any record is. Needs the output's lock."""
     # The seed is text, since many tools would round so large a number.
     values = {"version": VERSION, **dataclasses.asdict(job), "seed": str(job.seed)}
-    partial = path.with_name(path.name + ".partial")
     with file_errors("write", path):
-        try:
-            with partial.open("w", encoding="ascii") as file:
-                file.write(json.dumps(values, indent=1) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(path, (json.dumps(values, indent=1) + "\n").encode())
     with contextlib.suppress(OSError):  # Not every file system can sync a folder.
         folder = os.open(path.parent, os.O_RDONLY)
         try:

@@ -16,6 +16,7 @@ import jinja2.nodes
 from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.files import read_object, read_text
 from jaxinfer.text.chat import sandbox
 from jaxinfer.text.chat.escaping import Escaper, Markers
 from jaxinfer.text.chat.fitting import Fitter
@@ -30,7 +31,6 @@ from jaxinfer.text.chat.messages import (
 )
 from jaxinfer.text.chat.messages import Messages as Messages
 from jaxinfer.text.chat.omissions import render_labelled
-from jaxinfer.text.files import read_object, read_text
 
 _END = f"{secrets.randbits(96)}."  # Shows a place in a rendered conversation. Nobody can type it.
 

@@ -12,11 +12,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jaxinfer.checks import one_line
 from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.files import read_object
 from jaxinfer.text.chat.fitting import Fitter
 from jaxinfer.text.chat.format import MISTRAL_THINK, PLAIN, TOOL_CALLS, ChatFormat, ChatOptions
 from jaxinfer.text.chat.messages import Message, Messages, adapt_messages
 from jaxinfer.text.chat.omissions import render_labelled
-from jaxinfer.text.files import read_object
 from jaxinfer.text.tokenizers.detokenizer import BYTE_LEVEL
 
 TEKKEN_FILE = "tekken.json"

@@ -12,11 +12,11 @@ import tokenizers
 
 from jaxinfer.checks import one_line, show
 from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.files import read_object, read_text
 from jaxinfer.text.chat.escaping import Markers
 from jaxinfer.text.chat.format import PLAIN, ChatFormat, ChatOptions
 from jaxinfer.text.chat.messages import LimitError, Messages, check_messages
 from jaxinfer.text.chat.template import ChatTemplate, find_template
-from jaxinfer.text.files import read_object, read_text
 from jaxinfer.text.tokenizers.detokenizer import Detokenizer, TokenBytes
 from jaxinfer.text.tokenizers.long_text import MAX_TOKENS, encode_in_pieces, encode_whole
 from jaxinfer.text.tokenizers.tekken import SPECIAL_TOKENS, TEKKEN_FILE, TekkenChat, read_tekken
