@@ -1,8 +1,6 @@
 """Opens a checkpoint's files so that every failure is one line naming the file."""
 
-import json
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
@@ -10,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxinfer.errors import CheckpointError
+from jaxinfer.files import parse_object
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -61,26 +60,9 @@ def stays_inside(name: str) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     with open_file(path) as file:
-        data = file.read()
-    try:
-        value = json.loads(data)  # Given bytes, json skips a byte-order mark.
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object")
-    return value
+        return parse_object(file.read(), path)
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file. A broken link is still an error."""
     return read_json(path) if os.path.lexists(path) else {}
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
