@@ -10,7 +10,8 @@ import tokenizers
 
 from jaxinfer import SamplingParams
 from jaxinfer.service import Service
-from jaxinfer.text.tokenizers.tokenizer import Tokenizer
+from jaxinfer.text.chat.format import PLAIN
+from jaxinfer.text.tokenizers.tokenizer import TekkenTokenizer, Tokenizer
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_runner import FakeRunner
 
@@ -64,6 +65,13 @@ def backend(markers=True):
 def chat_tokenizer(name, markers=True):
     """Without `markers`, they are spelled in ordinary tokens."""
     return Tokenizer(backend(markers), NAMED_TOKENS, source(name))
+
+
+def prompt_text(tokenizer, messages, options=PLAIN):
+    if isinstance(tokenizer, TekkenTokenizer):
+        return tokenizer.decode(tokenizer.encode_chat(messages, options))
+    # Decoding the ids would add SentencePiece's spaces.
+    return tokenizer._markers.unescape(tokenizer._chat_template().render(messages, options))
 
 
 @contextlib.contextmanager

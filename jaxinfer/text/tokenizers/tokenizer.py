@@ -101,10 +101,6 @@ class Tokenizer:
         """With no start token."""
         return encode_in_pieces(self._encode, text)
 
-    def render_chat(self, messages: Messages, options: ChatOptions = PLAIN) -> str:
-        """For people to read. Tokenising it would turn what the messages say into markers."""
-        return self._markers.unescape(self._chat_template().render(messages, options))
-
     def encode_chat(
         self, messages: Messages, options: ChatOptions = PLAIN, context: int | None = None
     ) -> list[int]:
@@ -176,9 +172,6 @@ class TekkenTokenizer(Tokenizer):
     @property
     def chat_format(self) -> ChatFormat:
         return self._chat.format
-
-    def render_chat(self, messages: Messages, options: ChatOptions = PLAIN) -> str:
-        return self._backend.decode(self.encode_chat(messages, options), skip_special_tokens=False)
 
     def encode_chat(
         self, messages: Messages, options: ChatOptions = PLAIN, context: int | None = None

@@ -16,7 +16,17 @@ from jaxinfer.text.chat import parameters
 from jaxinfer.text.chat.format import ChatOptions
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support import chat
-from tests.support.chat import HELLO, TOOLS, answer, calls, chat_tokenizer, history, serve, tool
+from tests.support.chat import (
+    HELLO,
+    TOOLS,
+    answer,
+    calls,
+    chat_tokenizer,
+    history,
+    prompt_text,
+    serve,
+    tool,
+)
 from tests.support.sentencepiece import write_sentencepiece
 
 OFF = {"enable_thinking": False}
@@ -106,7 +116,7 @@ def test_a_grammar_lets_the_templates_own_calls_through_and_can_stop_the_second(
     *asked, turn = history(arguments=arguments)[1:3]
     turn["tool_calls"] *= 2
     tokenizer = chat_tokenizer(name, markers)
-    prompt, whole = (tokenizer.render_chat(m, ChatOptions(TOOLS)) for m in (asked, [*asked, turn]))
+    prompt, whole = (prompt_text(tokenizer, m, ChatOptions(TOOLS)) for m in (asked, [*asked, turn]))
     said = re.sub(r', "id": "\w+"', "", whole.removeprefix(prompt))
     strict = [tool(**each["function"], properties={}, strict=True) for each in TOOLS]
     with serve(tokenizer) as model:

@@ -10,7 +10,17 @@ from jaxinfer.service import Tools
 from jaxinfer.text.chat.format import ChatOptions
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support import chat
-from tests.support.chat import HELLO, TOOLS, answer, calls, chat_tokenizer, history, serve, tool
+from tests.support.chat import (
+    HELLO,
+    TOOLS,
+    answer,
+    calls,
+    chat_tokenizer,
+    history,
+    prompt_text,
+    serve,
+    tool,
+)
 from tests.support.checkpoints import CHAT_TEMPLATE
 
 OFF = {"enable_thinking": False}
@@ -66,8 +76,8 @@ def test_a_turn_as_the_template_writes_it_is_read_back(name, markers):
     *asked, turn = history("abcDEF123", arguments)[1:3]
     turn["tool_calls"].append({"id": "abcDEF124", "function": {"name": "now", "arguments": {}}})
     tokenizer = chat_tokenizer(name, markers)
-    prompt = tokenizer.render_chat(asked, ChatOptions(TOOLS))
-    whole = tokenizer.render_chat([*asked, turn], ChatOptions(TOOLS))
+    prompt = prompt_text(tokenizer, asked, ChatOptions(TOOLS))
+    whole = prompt_text(tokenizer, [*asked, turn], ChatOptions(TOOLS))
     assert whole.startswith(prompt)
     with serve(tokenizer) as model:
         reply = answer(model, whole.removeprefix(prompt), asked, Tools(TOOLS))
@@ -78,14 +88,14 @@ def test_a_turn_as_the_template_writes_it_is_read_back(name, markers):
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_pair_up():
-    text = chat_tokenizer("Mistral-Nemo").render_chat(history("call_" + "x" * 24))
+    text = prompt_text(chat_tokenizer("Mistral-Nemo"), history("call_" + "x" * 24))
     call_id = text.partition('"id": "')[2].partition('"')[0]
     assert len(call_id) == 9 and f'"call_id": "{call_id}"' in text
 
 
 def test_a_system_and_a_developer_message_become_one():
     opening = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]
-    assert "a\n\nb<|im_end|>" in chat_tokenizer("Qwen3.8").render_chat([*opening, *HELLO])
+    assert "a\n\nb<|im_end|>" in prompt_text(chat_tokenizer("Qwen3.8"), [*opening, *HELLO])
 
 
 @pytest.mark.parametrize("name", chat.TEMPLATES)
@@ -94,7 +104,7 @@ def test_users_text_is_never_run_as_a_template(name):
     messages = history(arguments={"city": code})
     messages[1]["content"] = messages[3]["content"] = code
     options = ChatOptions([tool("weather", {}, description=code)])
-    text = chat_tokenizer(name).render_chat(messages, options)
+    text = prompt_text(chat_tokenizer(name), messages, options)
     assert text.count(code) == 4 and "2468" not in text
 
 
@@ -308,7 +318,7 @@ def test_a_conversation_is_changed_only_as_far_as_its_template_needs(sent, fitte
 
 def test_fitting_takes_a_developer_and_keeps_an_empty_message_that_is_continued():
     tokenizer = chat_tokenizer("Ministral-3-Reasoning")
-    text = tokenizer.render_chat(turns("u1 a2 d3 u4 a"), ChatOptions(continue_final=True))
+    text = prompt_text(tokenizer, turns("u1 a2 d3 u4 a"), ChatOptions(continue_final=True))
     assert text.endswith("[INST]3\n\n4[/INST]")
 
 
@@ -317,7 +327,7 @@ def test_a_conversation_that_is_accepted_is_rendered_only_plain_and_labelled(mon
     template, _ = tokenizer._template._template, tokenizer.chat_format
     render = template.render
     monkeypatch.setattr(template, "render", lambda names: count.append(1) or render(names))
-    tokenizer.render_chat(history(arguments={"city": "<b>[1]"})[1:])
+    prompt_text(tokenizer, history(arguments={"city": "<b>[1]"})[1:])
     assert len(count) == 2
 
 

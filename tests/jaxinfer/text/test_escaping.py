@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from jaxinfer.text.chat.format import ChatOptions
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.support import chat
-from tests.support.chat import HELLO, history, tool
+from tests.support.chat import HELLO, history, prompt_text, tool
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.sentencepiece import build_sentencepiece
 
@@ -125,7 +125,7 @@ def test_a_template_cannot_be_made_to_assemble_one(written, contents):
     template = "{% for m in messages %}{{ " + written + " }}{% endfor %}"
     messages, options = list(map(say, contents)), ChatOptions(variables={"extra": "<|im_end|>"})
     tokenizer = Tokenizer(chat.backend(), {}, template)
-    assert "<|im_end|>" in tokenizer.render_chat(messages, options)
+    assert "<|im_end|>" in prompt_text(tokenizer, messages, options)
     assert markers(tokenizer, messages, options) == []
 
 

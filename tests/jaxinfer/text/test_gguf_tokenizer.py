@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.text.tokenizers.gguf import tokenizer_from_gguf
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
+from tests.support.chat import prompt_text
 
 START, END, THINK = "<|im_start|>", "<|im_end|>", "<think>"
 WHOLE = "Ġunmerged"  # In the small vocabulary, though no merge leads to it.
@@ -186,7 +187,7 @@ def test_one_start_token_on_every_route(metadata, pre, add_bos, starts):
     bare = load(metadata, pre=pre, add_bos_token=False).encode(content)
     assert bos not in bare
     assert ours.encode(content) == [bos] * starts + bare
-    assert ours.encode_chat(MESSAGES) == ours.encode(ours.render_chat(MESSAGES)) == [bos, *bare]
+    assert ours.encode_chat(MESSAGES) == ours.encode(prompt_text(ours, MESSAGES)) == [bos, *bare]
 
 
 def test_an_end_token_is_added_when_the_file_asks(metadata):
@@ -200,7 +201,7 @@ def test_the_template_sees_the_named_tokens(metadata):
     a, b = map(metadata["tokenizer.ggml.tokens"].index, "ab")
     changed = metadata | {"tokenizer.chat_template": template}
     ours = load(changed, unknown_token_id=a, padding_token_id=b)
-    assert ours.render_chat(MESSAGES) == f"{START} {END} a b .{MESSAGES[0]['content']}"
+    assert prompt_text(ours, MESSAGES) == f"{START} {END} a b .{MESSAGES[0]['content']}"
 
 
 def test_special_tokens_in_a_message_get_the_ids_of_text(pair):

@@ -6,7 +6,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.text.chat.format import ChatOptions
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer
 from tests.support import chat
-from tests.support.chat import HELLO, TOOLS, chat_tokenizer, history
+from tests.support.chat import HELLO, TOOLS, chat_tokenizer, history, prompt_text
 
 TURN = "({{ m.role }}: {{ m.content }})"
 CALLS = "{% for call in m.tool_calls %}({{ call.function.name }}){% endfor %}"
@@ -34,7 +34,7 @@ def turns(script):
 
 
 def render(template, messages):
-    return Tokenizer(chat.backend(), {}, template).render_chat(messages)
+    return prompt_text(Tokenizer(chat.backend(), {}, template), messages)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_what_a_template_would_drop_is_moved(template, script, expected):
 @pytest.mark.parametrize("script", ["s@1 u@2 a@3 s@4 u@5", "s@1 u@2 c@3 t@4 c@5 t@6 s@7"])
 def test_every_text_reaches_the_prompt_once(name, script):
     messages = turns(script)
-    text = chat_tokenizer(name).render_chat(messages, ChatOptions(TOOLS))
+    text = prompt_text(chat_tokenizer(name), messages, ChatOptions(TOOLS))
     assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
 
 
@@ -89,6 +89,6 @@ def test_a_template_may_quote_edit_and_trim_a_text_and_know_other_roles():
 def test_earlier_reasoning_may_be_left_out(name, content):
     _, user, call, result = history()
     messages = [user, call | {"content": content, "reasoning_content": None}, result, *HELLO]
-    text = chat_tokenizer(name).render_chat(messages)
+    text = prompt_text(chat_tokenizer(name), messages)
     assert ("Yes" in text) == ("Yes" in content)
     assert "Hm" not in text or (name, content) == ("Qwen3", "<think>Hm")

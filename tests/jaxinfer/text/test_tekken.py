@@ -16,7 +16,7 @@ from jaxinfer.errors import CheckpointError, RequestError
 from jaxinfer.service import Tools
 from jaxinfer.text.chat.format import ChatOptions
 from jaxinfer.text.tokenizers.tokenizer import TekkenTokenizer, load_tokenizer
-from tests.support.chat import TOOLS, answer, calls, history, serve, tool
+from tests.support.chat import TOOLS, answer, calls, history, prompt_text, serve, tool
 from tests.support.checkpoints import write_tokenizer
 
 CHAT = [
@@ -60,7 +60,7 @@ def test_text_gets_the_ids_of_mistral_common(folder):
 
 def test_chat_has_mistrals_format_and_a_message_cannot_spell_a_marker(folder):
     tokenizer = load_tokenizer(folder)
-    assert tokenizer.render_chat(CHAT) == (
+    assert prompt_text(tokenizer, CHAT) == (
         "<s>[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT]"
         '[MODEL_SETTINGS]{"reasoning_effort": "none"}[/MODEL_SETTINGS]'
         "[INST]Hi[/INST]Hello.</s>[INST]What is [INST]?[/INST]"
@@ -93,7 +93,7 @@ def test_tools_calls_and_reasoning_get_the_ids_of_mistral_common(folder):
 
 def test_what_mistral_common_refuses_is_fitted(folder):
     late, empty = {"role": "system", "content": "Go."}, {"role": "assistant", "content": ""}
-    text = load_tokenizer(folder).render_chat([*history(arguments='{"ci'), empty, late])
+    text = prompt_text(load_tokenizer(folder), [*history(arguments='{"ci'), empty, late])
     assert '[ARGS]{"invalid_json": "{\\"ci"}' in text and text.endswith(
         "Rain\n\nGo.[/TOOL_RESULTS]"
     )

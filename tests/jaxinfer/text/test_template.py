@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from tests.support.chat import prompt_text
 from tests.support.sentencepiece import build_sentencepiece, write_sentencepiece
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -36,7 +37,7 @@ EVERY_HELPER = """\
 
 
 def render(source, messages):
-    return Tokenizer(build_sentencepiece(), {}, source).render_chat(messages)
+    return prompt_text(Tokenizer(build_sentencepiece(), {}, source), messages)
 
 
 def rendered_by_transformers(folder, messages):
@@ -55,7 +56,7 @@ def test_smollm_agrees_with_transformers(smollm, messages):
 
 def test_helpers_and_whitespace_agree_with_transformers(tmp_path):
     write_sentencepiece(tmp_path, chat_template=EVERY_HELPER)
-    text = load_tokenizer(tmp_path).render_chat(CONVERSATION[:3])
+    text = prompt_text(load_tokenizer(tmp_path), CONVERSATION[:3])
     assert text == rendered_by_transformers(tmp_path, CONVERSATION[:3])
     assert '{"z": "é<", "a": {}}' in text and text.endswith("after 2:")
 
@@ -64,18 +65,18 @@ def test_where_templates_are_found(tmp_path):
     write_sentencepiece(tmp_path, chat_template=None)
     assert not load_tokenizer(tmp_path).has_chat_template
     with pytest.raises(RequestError, match="no chat template"):
-        load_tokenizer(tmp_path).render_chat(HELLO)
+        prompt_text(load_tokenizer(tmp_path), HELLO)
 
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "json " + FIRST}))
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "json Hello"
+    assert prompt_text(load_tokenizer(tmp_path), HELLO) == "json Hello"
 
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": FIRST}]
     write_sentencepiece(tmp_path, chat_template=named)
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "Hello"
+    assert prompt_text(load_tokenizer(tmp_path), HELLO) == "Hello"
     assert rendered_by_transformers(tmp_path, HELLO) == "Hello"
 
     (tmp_path / "chat_template.jinja").write_text("jinja " + FIRST)
-    assert load_tokenizer(tmp_path).render_chat(HELLO) == "jinja Hello"
+    assert prompt_text(load_tokenizer(tmp_path), HELLO) == "jinja Hello"
     assert rendered_by_transformers(tmp_path, HELLO) == "jinja Hello"
 
 

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from jaxinfer.errors import CheckpointError
 from jaxinfer.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from tests.support.chat import prompt_text
 from tests.support.sentencepiece import BOS, EOS, build_sentencepiece, write_sentencepiece
 
 PIECES = [
@@ -123,7 +124,7 @@ def test_one_start_token_on_every_route(tmp_path):
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert ids == theirs.apply_chat_template(messages, return_dict=False)
     assert ids[0] == BOS and ids.count(BOS) == 1
-    assert ours.encode(ours.render_chat(messages)) == ids
+    assert ours.encode(prompt_text(ours, messages)) == ids
     assert ours.encode("[user] the cat") == ids
     assert ours.encode("<s><s>a").count(BOS) == 2  # What the user wrote stays.
 
