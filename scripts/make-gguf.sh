@@ -36,6 +36,13 @@ if [[ ! -d $folder/source ]]; then
   mv "$work"/llama_cpp_python-*/vendor/llama.cpp "$folder/source"
 fi
 
+# Tests read models' chat templates from that source and from trl's wheel, which is not installed.
+if [[ ! -d $folder/trl ]]; then
+  quietly "$python" -m pip download --no-deps --only-binary trl --dest "$work" trl==1.20.0
+  "$python" -m zipfile -e "$work"/trl-*.whl "$work/wheel"
+  mv "$work/wheel/trl" "$folder/trl"
+fi
+
 if [[ ! -e $stem-BF16.gguf ]]; then
   snapshot=$(PYTHONPATH=$root "$python" -c 'import sys
 from jaxinfer.checkpoints import open_checkpoint

@@ -13,7 +13,7 @@ from jaxinfer import LLM
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.conversion import convert
 from jaxinfer.startup.planning import tokenizer_of
-from tests.support.llama_cpp import fetched
+from tests.support.fetched import fetched
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

@@ -14,9 +14,19 @@ from jaxinfer.text.chat.format import PLAIN
 from jaxinfer.text.tokenizers.tokenizer import TekkenTokenizer, Tokenizer
 from tests.support.checkpoints import write_tokenizer
 from tests.support.fake_runner import FakeRunner
+from tests.support.fetched import fetched
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "templates"
-TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+_TRL, _LLAMA_CPP = "trl/chat_templates", "source/models/templates"
+_FILES = {
+    "Ministral-3-Reasoning": f"{_LLAMA_CPP}/mistralai-Ministral-3-14B-Reasoning-2512.jinja",
+    "Mistral-Medium-3.5": f"{_TRL}/mistral_medium_3_5.jinja",
+    "Mistral-Nemo": f"{_LLAMA_CPP}/mistralai-Mistral-Nemo-Instruct-2407.jinja",
+    "Nemotron-3.5-Lightning": f"{_TRL}/nemotron_3_5_lightning.jinja",
+    "Qwen3": f"{_TRL}/qwen3.jinja",
+    "Qwen3-Coder": f"{_TRL}/qwen3_coder.jinja",
+    "Qwen3.8": f"{_TRL}/qwen3_8.jinja",
+}
+TEMPLATES = list(_FILES)
 ONE_OF_EACH_FORM = ["Qwen3", "Qwen3.8", "Mistral-Medium-3.5", "Mistral-Nemo"]
 NAMED_TOKENS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,7 +56,8 @@ def history(id="call_0123456789", arguments=None):
 
 
 def source(name):
-    return (FOLDER / f"{name}.jinja").read_text()
+    """Not for use at import: CI collects tests while it is still fetching these."""
+    return fetched(_FILES[name]).read_text()
 
 
 @functools.cache

@@ -13,21 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pytest
 
 from tests.support.families import Tensors, write_family
 from tests.support.family_layouts import native, read_folder, write_folder
+from tests.support.fetched import fetched
 from tests.support.quantised_checkpoints import nvfp4
-
-
-def fetched(name: str) -> Path:
-    """A folder named by JAXINFER_TEST_GGUF must have the file. Only the default one may not."""
-    named = os.environ.get("JAXINFER_TEST_GGUF")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = Path(named or cache / "jaxinfer-gguf") / name
-    if not named and not path.exists():
-        pytest.skip("needs the files of scripts/make-gguf.sh")
-    return path
 
 
 def _nvfp4_experts(tensors: Tensors, config: dict[str, Any]) -> None:

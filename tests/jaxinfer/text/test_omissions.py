@@ -64,7 +64,7 @@ def test_every_text_reaches_the_prompt_once(name, script):
 @pytest.mark.parametrize(
     ("template", "script", "cause"),
     [
-        (chat.source("Qwen3"), "uHi nHi", "leave out the text 'Hi', .* role 'narrator'"),
+        ("Qwen3", "uHi nHi", "leave out the text 'Hi', .* role 'narrator'"),
         ("{{ messages[-1].content }}", "u1 a2 u3", "leave out the text '1', .* role 'user'"),
         ("{{ messages[0].content[:20] }}", "u" + "long" * 9, "leave out the text 'longlong"),
         ("{{ messages[0].content.split(':')[-1] }}", "ua:b", "leave out the text 'a:b'"),
@@ -75,6 +75,7 @@ def test_every_text_reaches_the_prompt_once(name, script):
     ids=["role", "history", "end", "start", "call", "error page", "empty"],
 )
 def test_what_cannot_reach_the_prompt_is_refused(template, script, cause):
+    template = chat.source(template) if template in chat.TEMPLATES else template
     with pytest.raises(RequestError, match=cause):
         render(template, turns(script))
 

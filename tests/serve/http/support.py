@@ -20,11 +20,11 @@ from jaxinfer import SamplingParams
 from jaxinfer.service import Service
 from jaxinfer.text.tokenizers.tokenizer import load_tokenizer
 from serve.http.server import serving
+from tests.support.chat import source
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, write_tokenizer
 from tests.support.fake_runner import FakeRunner
 
 VOCAB_SIZE = 1000
-TEMPLATES = Path(__file__).parents[2] / "fixtures" / "templates"
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[THINK]", "[/THINK]")
 HELLO = [{"role": "user", "content": "hello"}]
 # The least that each generating route needs, and its name for the reply's length.
@@ -60,7 +60,7 @@ def tokenizer(template=CHAT_TEMPLATE, added=(), adds_start=False):
 
 def released(name):
     """The tiny tokenizer, with a released model's chat template and tokens for its markers."""
-    template = (TEMPLATES / f"{name}.jinja").read_text()
+    template = source(name)
     return tokenizer(template, tuple(marker for marker in MARKERS if marker in template))
 
 

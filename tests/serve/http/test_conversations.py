@@ -22,7 +22,8 @@ from tests.serve.http.clients import (
     call,
     every_api,
 )
-from tests.serve.http.support import HELLO, TEMPLATES, body_for, released
+from tests.serve.http.support import HELLO, body_for, released
+from tests.support.chat import source
 
 
 @every_api
@@ -144,7 +145,7 @@ def test_a_reply_sent_back_renders_as_transformers_renders_it(qwen, route, strea
         },
         {"role": "tool", "content": "found"},
     ]
-    template = (TEMPLATES / "Qwen3.jinja").read_text()
+    template = source("Qwen3")
     want, _ = render_jinja_template(
         [history], TOOLS[CHAT], chat_template=template, add_generation_prompt=True
     )

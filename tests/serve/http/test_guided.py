@@ -6,7 +6,8 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.serve.http.clients import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ask
-from tests.serve.http.support import HELLO, TEMPLATES, body_for, refusal, released
+from tests.serve.http.support import HELLO, body_for, refusal, released
+from tests.support.chat import source
 
 
 class Verdict(pydantic.BaseModel):
@@ -92,7 +93,7 @@ def test_effort_reaches_the_template_or_is_refused(start, model, effort, variabl
         else:
             assert server.ask(route, body_for(route, **fields)).status == 200
     if variables is not None:
-        template = (TEMPLATES / f"{model}.jinja").read_text()
+        template = source(model)
         tokens = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
         want, _ = render_jinja_template(
             [HELLO], chat_template=template, add_generation_prompt=True, **tokens, **variables
