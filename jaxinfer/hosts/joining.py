@@ -20,7 +20,7 @@ from jax._src.lib import _jax
 
 from jaxinfer.errors import OptionError
 from jaxinfer.hosts.group import Group
-from jaxinfer.hosts.membership import Membership, spelled
+from jaxinfer.hosts.membership import Membership, host_and_port
 from jaxinfer.hosts.tunnel import tunnel
 from jaxinfer.hosts.wire import VERSION, Link
 
@@ -37,7 +37,7 @@ def join(group: Group, membership: Membership) -> None:
     if group.leads:
         with _listener(membership) as listener:
             own = listener.getsockname()[0]
-            _start_distributed(membership, spelled(own, membership.port), deadline)
+            _start_distributed(membership, host_and_port(own, membership.port), deadline)
             _admit_others(group, membership, listener)
     else:
         upstream = _reach_coordinator(membership, deadline)
@@ -186,7 +186,9 @@ def _report_to_leader(group: Group, membership: Membership, host: str) -> None:
         connection = socket.create_connection((host, announced["port"]), seconds)
         connection.sendall(_HELLO.pack(bytes.fromhex(announced["key"]), group.id))
     except OSError as error:
-        group.lose(0, f"cannot be reached at {spelled(host, announced['port'])}: {_reason(error)}")
+        group.lose(
+            0, f"cannot be reached at {host_and_port(host, announced['port'])}: {_reason(error)}"
+        )
     group.add(0, Link(connection, seconds))
 
 

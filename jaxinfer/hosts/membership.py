@@ -54,10 +54,10 @@ class Membership:
 
     @property
     def coordinator(self) -> str:
-        return spelled(self.host, self.port)
+        return host_and_port(self.host, self.port)
 
 
-def spelled(host: str, port: int) -> str:
+def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from jaxinfer.hosts.membership import spelled
+from jaxinfer.hosts.membership import host_and_port
 
 _NEWS_SECONDS = 1.0  # Process 0's own link may still say why it ended.
 
@@ -29,7 +29,7 @@ def tunnel(upstream: socket.socket, broken: Callable[[], object]) -> str:
         time.sleep(_NEWS_SECONDS)
         broken()
 
-    address = spelled(*listener.getsockname())
+    address = host_and_port(*listener.getsockname())
     threading.Thread(target=run, name="jaxinfer-tunnel", daemon=True).start()
     return address
 
