@@ -5,15 +5,14 @@ import pytest
 from benchmarks.grid import cases, checks
 from benchmarks.mesh_programs import as_h100, lowered_for
 from jaxinfer.checkpoints import open_checkpoint
-from jaxinfer.checkpoints.families import FAMILIES
+from jaxinfer.models.registry import FAMILIES
 from jaxinfer.planning.plan import Asked
 from tests.support.families import write_family
 
 
 def test_every_family_has_a_case():
-    other_spellings = {"qwen3_5_text", "qwen3_5_moe_text", "nemotron_h_puzzle"}
     covered = {cases.asked_for(name).config.family for name in cases.CASES}
-    assert covered == FAMILIES.keys() - other_spellings
+    assert covered == FAMILIES.keys()
 
 
 @pytest.mark.slow

@@ -87,13 +87,13 @@ def plan_case(name: str, mode: str, streams: int) -> Plan:
 def few_layers(asked: Asked) -> Asked:
     """One layer of each kind, and at least two, or as many as the drafter reads."""
     config, drafter = asked.config, asked.drafter
-    kinds = {(block.mixer, type(block.mlp)): block for block in config.varied_blocks}
+    kinds = {(type(block.mixer), type(block.mlp)): block for block in config.blocks}
     taps = len(drafter.taps) if isinstance(drafter, BlockConfig) else 0
     layers = max(2, len(kinds), taps)
     blocks = tuple(itertools.islice(itertools.cycle(kinds.values()), layers))
     if isinstance(drafter, BlockConfig):
         drafter = replace(drafter, taps=tuple(range(taps)), target_layers=layers)
-    config = replace(config, layers=layers, varied_blocks=blocks)
+    config = replace(config, blocks=blocks)
     return asked._replace(config=config, drafter=drafter)
 
 

@@ -4,19 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.checkpoints.families import FAMILIES, Family, mistral4_native
 from jaxinfer.checkpoints.safetensors.layouts import NATIVE
-from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.parsing.family import Family
+from jaxinfer.models.parsing.settings import Refused
+from jaxinfer.models.registry import FAMILIES, MODEL_TYPES, NATIVE_FAMILY, WRAPPERS
 
-# A multimodal model's model_type, and the key that holds its text model's settings.
-_WRAPPERS = {
-    "qwen3_5": "text_config",
-    "qwen3_5_moe": "text_config",
-    "mistral3": "text_config",
-    "nemotron_h_omni": "llm_config",
-}
 _OUTER_KEYS = ("tie_word_embeddings", "softmax_scale")  # A wrapper's word on these is the last.
 
 
@@ -28,7 +22,7 @@ def parse_config(raw: Mapping[str, Any], path: Path) -> ModelConfig:
 
 
 def text_settings(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    text = raw.get(_WRAPPERS.get(str(raw.get("model_type")), ""))
+    text = raw.get(WRAPPERS.get(str(raw.get("model_type")), ""))
     if not isinstance(text, dict):
         return raw
     outer = {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
@@ -41,14 +35,14 @@ def promises_vision(raw: Mapping[str, Any]) -> bool:
 
 def family_of(raw: Mapping[str, Any], path: Path) -> Family:
     if path.name == NATIVE.config:
-        return mistral4_native.FAMILY
+        return NATIVE_FAMILY
     kind, classes = text_settings(raw).get("model_type"), raw.get("architectures") or []
     classes = classes if isinstance(classes, list) else [classes]
-    if family := FAMILIES.get(kind) if isinstance(kind, str) else None:
+    if family := MODEL_TYPES.get(kind) if isinstance(kind, str) else None:
         # Early Llama conversions spell the class LLaMAForCausalLM.
         known = {name.lower() for name in family.architectures}
         if not classes or known & {str(name).lower() for name in classes}:
             return family
     named = f"architecture {classes[0]!r} with " if classes else ""
-    supported = ", ".join(dict.fromkeys(family.architectures[0] for family in FAMILIES.values()))
+    supported = ", ".join(family.architectures[0] for family in FAMILIES.values())
     raise Refused(f"{named}model_type {kind!r} is not supported; these are: {supported}")

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.errors import CheckpointError
-from jaxinfer.layers.shapes import MlpShape, MoeShape
+from jaxinfer.layers.shapes import AttentionShape, MlpShape, MoeShape
 from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.models.drafter_config import MtpConfig
+from jaxinfer.models.parsing.settings import Refused
 
 Shapes = dict[str, tuple[int, ...]]
 Kind = TypeVar("Kind", bound=Checkpoint)
@@ -28,15 +28,7 @@ def with_head(trunk: Kind, settings: Path, find: Callable[[], Checkpoint | None]
 
 
 def body_of(trunk: ModelConfig, blocks: tuple[BlockShape, ...]) -> ModelConfig:
-    return replace(
-        trunk,
-        layers=len(blocks),
-        varied_blocks=blocks,
-        tied_embeddings=False,
-        kv_scales=False,
-        delta=None,
-        mamba=None,
-    )
+    return replace(trunk, blocks=blocks, tied_embeddings=False, kv_scales=False)
 
 
 def head_of(trunk: Kind, body: ModelConfig, tensors: Mapping[str, StoredTensor]) -> Kind:
@@ -60,9 +52,9 @@ def head_shapes(config: MtpConfig) -> Shapes:
     norms = ["embedding_norm", "hidden_norm", "model.norm"]
     for index, block in enumerate(body.blocks):
         layer = f"model.layers.{index}"
-        if block.mixer:
+        if isinstance(block.mixer, AttentionShape):
             norms.append(f"{layer}.input_layernorm")
-            shapes |= _attention(f"{layer}.self_attn", body)
+            shapes |= _attention(f"{layer}.self_attn", block.mixer, body)
         if block.mlp:
             norms.append(f"{layer}.post_attention_layernorm")
         if isinstance(block.mlp, MlpShape):
@@ -74,16 +66,16 @@ def head_shapes(config: MtpConfig) -> Shapes:
     return shapes | {f"{name}.weight": (hidden,) for name in norms}
 
 
-def _attention(name: str, body: ModelConfig) -> Shapes:
-    queries, keys = body.heads * body.head_dim, body.kv_heads * body.head_dim
+def _attention(name: str, shape: AttentionShape, body: ModelConfig) -> Shapes:
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     shapes: Shapes = {}
-    for side, rows in {"q": queries * (1 + body.attention_gate), "k": keys, "v": keys}.items():
-        shapes |= _linear(f"{name}.{side}_proj", rows, body.hidden_size, body.qkv_bias)
-    if body.qk_norm:
-        shapes |= {f"{name}.{side}_norm.weight": (body.head_dim,) for side in "qk"}
+    for side, rows in {"q": queries * (1 + shape.gated), "k": keys, "v": keys}.items():
+        shapes |= _linear(f"{name}.{side}_proj", rows, body.hidden_size, shape.qkv_bias)
+    if shape.qk_norm:
+        shapes |= {f"{name}.{side}_norm.weight": (shape.head_dim,) for side in "qk"}
     if body.kv_scales:
         shapes |= {f"{name}.{side}_scale": (1,) for side in "kv"}
-    return shapes | _linear(f"{name}.o_proj", body.hidden_size, queries, body.output_bias)
+    return shapes | _linear(f"{name}.o_proj", body.hidden_size, queries, shape.output_bias)
 
 
 def _mlp(name: str, width: int, shape: MlpShape, copies: int = 1) -> Shapes:

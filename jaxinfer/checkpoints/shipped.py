@@ -12,6 +12,7 @@ from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from jaxinfer.checkpoints.files import read_json
 from jaxinfer.checkpoints.hf_config import family_of, parse_config, text_settings
+from jaxinfer.layers.shapes import DeltaShape
 from jaxinfer.models.config import ModelConfig
 
 Rule = Callable[[str, tuple[int, ...]], str]  # From a matrix's name and shape to its encoding.
@@ -64,7 +65,7 @@ def shipped_model(name: str) -> ShippedModel | None:
     if tagged:
         if (mix := _MIXES.get(tag.upper())) is None or not config.family.startswith("qwen"):
             return None
-        config = replace(config, delta=config.delta and replace(config.delta, tiled_heads=True))
+        config = config.replace_mixers(DeltaShape, tiled_heads=True)
         rule, head_rule = partial(mix, config, 0), partial(mix, config, config.layers)
     model = ShippedModel(
         name, name, path.parent, config, {}, frozenset(), {}, rule, kv_dtype=entry.get("kv_dtype")

@@ -1,6 +1,6 @@
 """Grouped-query attention over the page pool."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -10,39 +10,22 @@ import pallas_kernels as ops
 from jaxinfer.layers.batch import Batch, Capacity, Compute
 from jaxinfer.layers.cuts import by_groups
 from jaxinfer.layers.linear import Linear
+from jaxinfer.layers.shapes import AttentionShape
 from jaxinfer.layers.spec import Provider, WeightSpec
 from jaxinfer.layers.split import ONE, Split
 
 
-@dataclass(frozen=True)
-class AttentionShape:
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool
-    norm_eps: float
-    kv_scales: bool = False
-    gated: bool = False  # Each head's query is followed by a gate on its output.
-    sight: ops.Sight = ops.CAUSAL
-    rotary_dims: int | None = None  # A head's first values that rotate. None: all.
-
-
 class Placement(NamedTuple):
-    """What every attention layer derives from the positions, computed once a step."""
+    """What an attention layer derives from the positions."""
 
     rotation: jax.Array | None  # float32 [M, n]: cosines, then sines, if anything rotates
     places: jax.Array  # int32 [B, W]
 
 
-def attention_choices(
-    target: ops.Target, head_dim: int, rotary_dims: int | None
-) -> tuple[ops.Choice, ...]:
+def attention_choices(target: ops.Target, shape: AttentionShape) -> tuple[ops.Choice, ...]:
     return (
-        ops.choose_rope_store(target, head_dim, head_dim if rotary_dims is None else rotary_dims),
-        ops.choose_paged_attention(target, head_dim),
+        ops.choose_rope_store(target, shape.head_dim, shape.rope.dims if shape.rope else 0),
+        ops.choose_paged_attention(target, shape.head_dim),
     )
 
 
@@ -50,26 +33,35 @@ class Attention(nnx.Module):
     paged = True
 
     def __init__(
-        self, provide: Provider, name: str, shape: AttentionShape, split: Split = ONE
+        self,
+        provide: Provider,
+        name: str,
+        hidden: int,
+        shape: AttentionShape,
+        eps: float,
+        kv_scales: bool,
+        sight: ops.Sight = ops.CAUSAL,
+        split: Split = ONE,
     ) -> None:
         shared, own = by_groups(shape.kv_heads, shape.heads // shape.kv_heads, split.ranks)
         rows = [own.times(shape.head_dim * (1 + shape.gated)), *[shared.times(shape.head_dim)] * 2]
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"q": 2 * queries if shape.gated else queries, "k": keys, "v": keys}
         qkv = {f"{name}.{part}_proj": size for part, size in sizes.items()}
-        out = {f"{name}.o_proj": shape.hidden}
+        out = {f"{name}.o_proj": hidden}
         norms = tuple((f"{name}.{part}_norm.weight", (shape.head_dim,)) for part in "qk")
         scales = tuple((f"{name}.{part}_scale", (1,)) for part in "kv")
         self.shape = replace(shape, heads=own.size, kv_heads=shared.size)
-        self.qkv = Linear(provide, qkv, shape.hidden, shape.qkv_bias, rows=rows)
+        self.eps, self.sight = eps, sight
+        self.qkv = Linear(provide, qkv, hidden, shape.qkv_bias, rows=rows)
         self.norms = nnx.Param(provide(WeightSpec(norms))) if shape.qk_norm else None
-        self.scales = nnx.Param(provide(WeightSpec(scales))) if shape.kv_scales else None
+        self.scales = nnx.Param(provide(WeightSpec(scales))) if kv_scales else None
         self.out = Linear(
             provide, out, queries, shape.output_bias, columns=own.times(shape.head_dim)
         )
 
     def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
-        return attention_choices(target, self.shape.head_dim, self.shape.rotary_dims)
+        return attention_choices(target, self.shape)
 
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
         """A pytree. Each leaf's first axes are pages and key/value heads."""
@@ -94,7 +86,7 @@ class Attention(nnx.Module):
             target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
-            sight=self.shape.sight,
+            sight=self.sight,
         )
         return self.out(attended, compute), pool
 
@@ -110,7 +102,7 @@ class Attention(nnx.Module):
             pool,
             placement.places,
             self._scales(compute),
-            eps=self.shape.norm_eps,
+            eps=self.eps,
             dtype=compute.dtype,
             target=compute.target,
             prefill=compute.prefill,

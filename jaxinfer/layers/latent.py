@@ -22,13 +22,13 @@ class LatentAttention(nnx.Module):
         provide: Provider,
         name: str,
         hidden: int,
-        heads: int,
         shape: LatentShape,
         eps: float,
         kv_scales: bool,
         split: Split = ONE,
     ) -> None:
-        own, query_dims = by_groups(heads, 1, split.ranks)[0], shape.plain_dims + shape.rotary_dims
+        heads, query_dims = shape.heads, shape.head_dim
+        own = by_groups(heads, 1, split.ranks)[0]
 
         def by_head(part: str, outputs: int, inputs: int) -> nnx.Param:
             source = (f"{name}.{part}.weight", (heads * outputs, inputs))

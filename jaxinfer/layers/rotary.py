@@ -1,10 +1,22 @@
 """Rotary position frequencies and angles."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxinfer.layers.shapes import Rope, YarnScaling
+
+
+def speeds_of(rope: Rope) -> np.ndarray:
+    speeds = frequencies(rope.dims, rope.theta)
+    if isinstance(rope.scaling, YarnScaling):
+        speeds = stretch_by_ramp(speeds, rope.theta, *dataclasses.astuple(rope.scaling))
+    elif rope.scaling is not None:
+        speeds = stretch_long_waves(speeds, *dataclasses.astuple(rope.scaling))
+    return for_neighbours(speeds) if rope.interleaved else speeds
 
 
 def frequencies(head_dim: int, theta: float) -> np.ndarray:

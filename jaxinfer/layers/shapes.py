@@ -27,18 +27,71 @@ class MoeShape:
 
 
 @dataclass(frozen=True)
-class LatentShape:
-    """Multi-head latent attention. Rotation pairs neighbouring values."""
+class Llama3Scaling:
+    """Slows the long rotary wavelengths by `factor` and leaves the short ones alone."""
 
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """The same with a ramp over the pairs, between those that make these many turns."""
+
+    factor: float
+    fast_turns: float
+    slow_turns: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embedding."""
+
+    dims: int  # How many of a head's values rotate.
+    theta: float
+    scaling: Llama3Scaling | YarnScaling | None = None
+    interleaved: bool = False  # Neighbours pair up, as in latent attention. Otherwise halves do.
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """Grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None  # It turns each head's first values.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False  # Each head's query is followed by a gate on its output.
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Multi-head latent attention."""
+
+    heads: int
+    rope: Rope
     query_rank: int
     kv_rank: int
     plain_dims: int  # Of a query or key head, before its rotary ones.
-    rotary_dims: int
     value_dims: int
     softmax_scale: float
     # Queries grow by 1 + growth * ln(1 + position // growth_period).
     growth: float = 0.0
     growth_period: int = 1
+
+    @property
+    def rotary_dims(self) -> int:
+        return self.rope.dims
+
+    @property
+    def head_dim(self) -> int:
+        return self.plain_dims + self.rotary_dims
 
 
 @dataclass(frozen=True)
@@ -65,3 +118,6 @@ class MambaShape:
     groups: int
     conv_taps: int
     conv_bias: bool = True
+
+
+MixerShape = AttentionShape | LatentShape | DeltaShape | MambaShape

@@ -1,1 +1,1 @@
-"""Model families, as Flax NNX modules that hold weights and nothing else."""
+"""A file for each family, and the one decoder that runs them all. Only the decoder imports JAX."""

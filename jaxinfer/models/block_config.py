@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxinfer.layers.shapes import AttentionShape, MlpShape
 from jaxinfer.models.config import ModelConfig
 
 MOST_ROWS = 32  # In a block.
@@ -50,7 +51,7 @@ class PathShape:
 @dataclass(frozen=True)
 class BlockConfig:
     kind: Literal["dflash", "dspark", "lilicorr"]
-    body: ModelConfig  # Its own layers. `vocab_size` and `hidden_size` must be the target's.
+    body: ModelConfig  # Its own layers, all alike. `vocab_size` and `hidden_size` are the target's.
     block_size: int  # Rows in a pass: the anchor, then masks.
     mask_token: int
     taps: tuple[int, ...]  # The target's layers, from 0, after which it reads the residual stream.
@@ -66,6 +67,17 @@ class BlockConfig:
     own_embedding: bool = False
     own_head: bool = False
     reduced_vocab: int = 0  # Unless 0, its own head has only this many of the target's tokens.
+
+    @property
+    def attention(self) -> AttentionShape:
+        (shape,) = self.body.mixers(AttentionShape)
+        return shape
+
+    @property
+    def mlp(self) -> MlpShape:
+        (shape,) = {block.mlp for block in self.body.blocks}
+        assert isinstance(shape, MlpShape)
+        return shape
 
     @property
     def most_drafts(self) -> int:

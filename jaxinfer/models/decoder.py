@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 import pallas_kernels as ops
 from jaxinfer.layers import rotary
-from jaxinfer.layers.attention import Attention, AttentionShape, Placement
+from jaxinfer.layers.attention import Attention, Placement
 from jaxinfer.layers.batch import Batch, Compute
 from jaxinfer.layers.delta import GatedDelta
 from jaxinfer.layers.latent import LatentAttention
@@ -21,71 +20,62 @@ from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.moe import Moe
 from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.recurrent import Tentative
-from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.layers.shapes import (
+    AttentionShape,
+    DeltaShape,
+    LatentShape,
+    MambaShape,
+    MixerShape,
+    MoeShape,
+    Rope,
+)
 from jaxinfer.layers.spec import Provider
 from jaxinfer.layers.split import ONE, Split
-from jaxinfer.models.config import BlockShape, ModelConfig, YarnScaling
+from jaxinfer.models.config import BlockShape, ModelConfig
 
 # The residual stream, and the last layer's output, which the next norm adds to it.
 Stream = tuple[jax.Array, jax.Array]
 
 
 def _mixer(
-    provide: Provider, name: str, kind: str, config: ModelConfig, sight: ops.Sight, split: Split
+    provide: Provider,
+    name: str,
+    shape: MixerShape,
+    config: ModelConfig,
+    sight: ops.Sight,
+    split: Split,
 ) -> Any:
-    hidden, eps = config.hidden_size, config.norm_eps
-    if kind == "delta":
-        assert config.delta is not None
-        return GatedDelta(provide, f"{name}.linear_attn", hidden, config.delta, eps, split)
-    if kind == "mamba":
-        assert config.mamba is not None
-        return Mamba(provide, f"{name}.mamba", hidden, config.mamba, eps, split)
-    if kind == "latent":
-        assert config.latent is not None
-        return LatentAttention(
-            provide,
-            f"{name}.self_attn",
-            hidden,
-            config.heads,
-            config.latent,
-            eps,
-            config.kv_scales,
-            split,
-        )
-    shape = AttentionShape(
-        hidden=hidden,
-        heads=config.heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
-        qkv_bias=config.qkv_bias,
-        output_bias=config.output_bias,
-        qk_norm=config.qk_norm,
-        norm_eps=eps,
-        kv_scales=config.kv_scales,
-        gated=config.attention_gate,
-        sight=sight,
-        rotary_dims=config.rotary_dims,
-    )
-    return Attention(provide, f"{name}.self_attn", shape, split)
+    hidden, eps, scales = config.hidden_size, config.norm_eps, config.kv_scales
+    match shape:
+        case AttentionShape():
+            return Attention(provide, f"{name}.self_attn", hidden, shape, eps, scales, sight, split)
+        case LatentShape():
+            return LatentAttention(provide, f"{name}.self_attn", hidden, shape, eps, scales, split)
+        case DeltaShape():
+            return GatedDelta(provide, f"{name}.linear_attn", hidden, shape, eps, split)
+        case MambaShape():
+            return Mamba(provide, f"{name}.mamba", hidden, shape, eps, split)
 
 
-def rotary_speeds(config: ModelConfig) -> np.ndarray | None:
-    dims = config.latent.rotary_dims if config.latent else config.rotary_dims
-    if dims == 0:
-        return None
-    speeds = rotary.frequencies(dims or config.head_dim, config.rope_theta)
-    if config.rope_scaling is not None:
-        settings = dataclasses.astuple(config.rope_scaling)
-        if isinstance(config.rope_scaling, YarnScaling):
-            speeds = rotary.stretch_by_ramp(speeds, config.rope_theta, *settings)
-        else:
-            speeds = rotary.stretch_long_waves(speeds, *settings)
-    return rotary.for_neighbours(speeds) if config.latent else speeds
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Placements:
+    """Computed once a step, with one rotation for each distinct rope among the layers."""
+
+    rotations: tuple[jax.Array, ...]
+    places: jax.Array
+    ropes: tuple[Rope, ...] = dataclasses.field(metadata={"static": True})
+
+    def of(self, rope: Rope | None) -> Placement:
+        rotation = None if rope is None else self.rotations[self.ropes.index(rope)]
+        return Placement(rotation, self.places)
 
 
-def place(batch: Batch, config: ModelConfig) -> Placement:
-    positions, speeds = batch.as_rows(batch.rotary_positions), rotary_speeds(config)
-    return Placement(None if speeds is None else rotary.rotation(positions, speeds), batch.places())
+def place(batch: Batch, config: ModelConfig) -> Placements:
+    positions = batch.as_rows(batch.rotary_positions)
+    ropes = tuple(dict.fromkeys(block.rope for block in config.blocks if block.rope))
+    rotations = tuple(rotary.rotation(positions, rotary.speeds_of(rope)) for rope in ropes)
+    return Placements(rotations, batch.places(), ropes)
 
 
 def table(provide: Provider, name: str, config: ModelConfig, split: Split) -> Table:
@@ -114,7 +104,7 @@ class Block(nnx.Module):
             return AddNorm(provide, f"{name}.{part}", config.hidden_size, config.norm_eps)
 
         mlp: Any = Moe if isinstance(shape.mlp, MoeShape) else Mlp
-        self.split = split
+        self.split, self.rope = split, shape.rope
         self.mixer_norm = norm("input_layernorm") if shape.mixer else None
         self.mixer: Any = (
             None
@@ -128,12 +118,12 @@ class Block(nnx.Module):
 
     @jax.jit  # Blocks of one structure are traced and lowered once.
     def __call__(
-        self, stream: Stream, state: Any, batch: Batch, placement: Placement
+        self, stream: Stream, state: Any, batch: Batch, placements: Placements
     ) -> tuple[Stream, Any]:
         if self.mixer_norm is not None and self.mixer is not None:
             with jax.named_scope("mixer"):
                 residual, x = self.mixer_norm(*stream, batch.compute)
-                update, state = self.mixer(x, state, batch, placement)
+                update, state = self.mixer(x, state, batch, placements.of(self.rope))
                 stream = residual, self.split.add(update, batch.compute.prefill)
         if self.mlp_norm is not None and self.mlp is not None:
             with jax.named_scope("mlp"):
@@ -142,12 +132,12 @@ class Block(nnx.Module):
         return stream, state
 
     def remember(
-        self, stream: Stream, pool: ops.Pool, batch: Batch, placement: Placement
+        self, stream: Stream, pool: ops.Pool, batch: Batch, placements: Placements
     ) -> ops.Pool:
         """What a call does to the pool of plain attention, and no more."""
         assert self.mixer_norm is not None and isinstance(self.mixer, Attention)
         x = self.mixer_norm(*stream, batch.compute)[1]
-        return self.mixer.store(x, pool, batch.compute, placement)[2]
+        return self.mixer.store(x, pool, batch.compute, placements.of(self.rope))[2]
 
 
 class Decoder(nnx.Module):
@@ -175,10 +165,10 @@ class Decoder(nnx.Module):
     ) -> Pass:
         """Runs the blocks on rows like `embed`'s. They need not be those of `batch.tokens`."""
         with jax.named_scope("embed"):
-            placement = place(batch, self.config)
+            placements = place(batch, self.config)
         stream, updated, streams = (jnp.zeros_like(x), x[None]), [], []
         for block, state in zip(self.blocks, states, strict=True):
-            stream, state = block(stream, state, batch, placement)
+            stream, state = block(stream, state, batch, placements)
             updated.append(state)
             streams.append(stream)
         tapped = tuple(streams[i][0] + ops.total(streams[i][1]) for i in taps)

@@ -1,4 +1,4 @@
-"""A drafter's shape, free of any file format's spelling. A draft model's is a ModelConfig."""
+"""A drafter's shape, whatever file format it came from. A draft model's is a ModelConfig."""
 
 from dataclasses import dataclass
 

@@ -6,7 +6,14 @@ from jaxinfer.engine.runner import PAGE_SIZE
 from jaxinfer.layers.batch import Compute
 from jaxinfer.layers.delta import delta_recurrence
 from jaxinfer.layers.mamba import mamba_recurrence
-from jaxinfer.layers.shapes import MlpShape, MoeShape
+from jaxinfer.layers.shapes import (
+    AttentionShape,
+    DeltaShape,
+    LatentShape,
+    MambaShape,
+    MlpShape,
+    MoeShape,
+)
 from jaxinfer.models.block_config import BlockConfig
 from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig, layers_of
@@ -32,24 +39,22 @@ def step_bytes(
     return max(max(layer, 2 * PAGE_SIZE * logits) + widened, sampling) + held
 
 
-def _recurrences(config: ModelConfig) -> dict[str, Recurrence]:
-    """By the kind of mixer."""
-    found = {}
-    if config.delta:
-        found["delta"] = delta_recurrence(config.delta, config.norm_eps)
-    if config.mamba:
-        found["mamba"] = mamba_recurrence(config.mamba, config.norm_eps)
-    return found
+def _recurrence(block: BlockShape, config: ModelConfig) -> Recurrence | None:
+    if isinstance(block.mixer, DeltaShape):
+        return delta_recurrence(block.mixer, config.norm_eps)
+    if isinstance(block.mixer, MambaShape):
+        return mamba_recurrence(block.mixer, config.norm_eps)
+    return None
 
 
 def _drafting_bytes(config: ModelConfig, drafter: DrafterConfig, setup: Setup) -> int:
     """What outlives its layer: tapped residuals, and each recurrence's inputs until they commit."""
-    control, shapes = setup.control, _recurrences(config)
+    control, shapes = setup.control, (_recurrence(block, config) for block in config.blocks)
     taps = len(drafter.taps) if isinstance(drafter, BlockConfig) else 0
     tapped = (
         2 * taps * config.hidden_size * max(control.prefill_rows * PAGE_SIZE, control.decode_rows)
     )
-    columns = sum(shapes[block.mixer].columns for block in config.blocks if block.mixer in shapes)
+    columns = sum(shape.columns for shape in shapes if shape)
     splits = 2 if choose_matmul(setup.compute.target).kernel else 1  # At today's models' sizes.
     return 4 * (tapped + splits * columns * control.decode_rows)
 
@@ -59,31 +64,29 @@ def _block_bytes(block: BlockShape, config: ModelConfig, setup: Setup) -> int:
     prefilled = control.prefill_rows * PAGE_SIZE
     tokens = max(prefilled, 8 * control.decode_rows)  # Decoding splits its sums.
     # On a mesh the rest is an upper bound, and each rank may also hold all ranks' terms of a sum.
-    floats = (3 + setup.split.ranks) * config.hidden_size + _mixer_floats(block.mixer, config)
+    floats = (3 + setup.split.ranks) * config.hidden_size + _mixer_floats(block, config)
     total = 4 * tokens * (floats + _mlp_floats(block.mlp, compute))
     if isinstance(block.mlp, MoeShape):
         total += max(
             _tile_bytes(block.mlp, config.hidden_size, prefilled, setup.for_prefill),
             _tile_bytes(block.mlp, config.hidden_size, control.decode_rows, compute),
         )
-    shape = _recurrences(config).get(block.mixer or "")
+    shape = _recurrence(block, config)
     if shape and not choose_recur(compute.target, shape).kernel:
         # The reference takes one run at a time: copies of its state, and token-by-token tables.
         total += 4 * 4 * (shape.values * shape.key_dims + shape.heads * PAGE_SIZE**2)
     return total
 
 
-def _mixer_floats(kind: str | None, config: ModelConfig) -> int:
+def _mixer_floats(block: BlockShape, config: ModelConfig) -> int:
     """For each token."""
-    if kind is None:
-        return 0
-    if shape := _recurrences(config).get(kind):
-        return shape.columns + shape.channels + shape.values
-    if kind == "latent" and config.latent:
+    if isinstance(mixer := block.mixer, AttentionShape):
+        return (mixer.heads * (1 + mixer.gated) + 2 * mixer.kv_heads) * mixer.head_dim
+    if isinstance(mixer, LatentShape):
         # Each head's query, and then its query and its result in the latent's space.
-        row = config.latent.kv_rank + config.latent.rotary_dims
-        return config.heads * (config.head_dim + 2 * row)
-    return (config.heads * (1 + config.attention_gate) + 2 * config.kv_heads) * config.head_dim
+        return mixer.heads * (mixer.head_dim + 2 * (mixer.kv_rank + mixer.rotary_dims))
+    shape = _recurrence(block, config)
+    return shape.columns + shape.channels + shape.values if shape else 0
 
 
 def _mlp_floats(shape: MlpShape | MoeShape | None, compute: Compute) -> int:

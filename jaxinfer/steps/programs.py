@@ -31,7 +31,11 @@ _PACKAGE = Path(__file__).parent.parent
 _SOURCES = (
     Path(pallas_kernels.__file__).parent,
     _PACKAGE / "layers",
-    _PACKAGE / "models",
+    # A family's file is not traced. It only makes a config, which is in `static`.
+    *(
+        _PACKAGE / "models" / f"{name}.py"
+        for name in ("decoder", "config", "block_config", "drafter_config")
+    ),
     _PACKAGE / "speculation",
     _PACKAGE / "steps",
     _PACKAGE / "weights",

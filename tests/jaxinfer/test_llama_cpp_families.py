@@ -1,7 +1,6 @@
 """Each family's tiny model through llama.cpp's converter, beside the folder that it came from."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -14,6 +13,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.errors import CheckpointError, RequestError
+from jaxinfer.layers.shapes import DeltaShape, LatentShape
 from jaxinfer.startup.planning import tokenizer_of
 from jaxinfer.weights.layout import outline
 from tests.support import llama_cpp
@@ -44,7 +44,7 @@ def checked(path):
 
 def in_folder_order(checkpoint, name):
     """A tensor's values, with GGUF's value head i * key_heads + k moved to k * ratio + i."""
-    values, shape = checkpoint.read(name), checkpoint.config.delta
+    values, shape = checkpoint.read(name), next(iter(checkpoint.config.mixers(DeltaShape)), None)
     if "linear_attn" not in name or name.endswith("norm.weight"):
         return values
     heads = np.arange(shape.value_heads).reshape(-1, shape.key_heads).T.ravel()
@@ -64,10 +64,7 @@ def in_folder_order(checkpoint, name):
 def test_config_and_tensors_equal_the_folders(root, name):
     ours, folder = checked(root / f"{name}.gguf"), open_checkpoint(str(root / name))
     assert ours.metadata["general.architecture"] == CASES[name].architecture
-    want = folder.config
-    if want.delta is not None:
-        want = replace(want, delta=replace(want.delta, tiled_heads=True))
-    assert ours.config == want
+    assert ours.config == folder.config.replace_mixers(DeltaShape, tiled_heads=True)
     assert (ours.mtp is not None) == (folder.mtp is not None) == CASES[name].mtp
     assert ours.tensors.keys() == folder.tensors.keys() and not ours.expanded
     for tensor in folder.tensors:
@@ -243,7 +240,7 @@ def test_mistrals_assumed_growth_is_announced_and_its_scale_can_be_set(root, tmp
     assert "mistral4.attention.temperature_scale" in checked(path).notes[0]
     metadata = {".attention.temperature_scale": 0.25, ".attention.scale": 0.5}
     told = checked(rewrite(path, tmp_path / "a.gguf", metadata=metadata))
-    latent = told.config.latent
+    (latent,) = told.config.mixers(LatentShape)
     assert (latent.growth, latent.softmax_scale, told.notes) == (0.25, 0.5, ())
 
 

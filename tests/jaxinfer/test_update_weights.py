@@ -132,7 +132,10 @@ def test_what_does_not_fit_is_refused_before_anything_changes(llm, old, new, tmp
         f"model.safetensors: tensor '{value}' holds a NaN": broken,
         f"mapping: tensor '{value}' holds a NaN": stored | {value: spoilt},
         f"'{NORM}' holds a NaN or an infinity": stored | {NORM: np.full(96, 1e300)},
-        "its mlp_size is 128, not 160": write(tmp_path / "a", "dense", intermediate_size=128),
+        "mlp.size is 128, not 160": write(tmp_path / "a", "dense", intermediate_size=128),
+        "its number of blocks is 3, not 2": edited(
+            "deep", "config.json", lambda c: c | {"num_hidden_layers": 3, "layer_types": None}
+        ),
         "its norm_eps is 0.1": edited("b", "config.json", lambda c: c | {"rms_norm_eps": 0.1}),
         "vocabulary differs": edited("c", "tokenizer.json", swap_two),
         f"lacks tensor '{NORM}'": lacking,

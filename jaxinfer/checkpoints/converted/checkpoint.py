@@ -13,8 +13,9 @@ from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.converted.config import model_object, parse_model
 from jaxinfer.checkpoints.converted.tensors import ConvertedTensor, parse_tensor
 from jaxinfer.checkpoints.files import open_file, read_json, read_optional_json
-from jaxinfer.checkpoints.settings import Refused, count
 from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.shapes import AttentionShape
+from jaxinfer.models.parsing.settings import Refused, count
 
 VERSION = 1
 MANIFEST = "jaxinfer.json"
@@ -45,17 +46,15 @@ def open_converted(name: str, source: str, folder: Path) -> ConvertedCheckpoint:
     manifest = read_json(folder / MANIFEST)
     try:
         _check_version(manifest)
-        config = parse_model(manifest["model"])
         end_tokens, kv_dtype = _end_tokens(manifest["end_tokens"]), manifest["kv_dtype"]
         if kv_dtype not in (None, "fp8"):
             raise Refused(f"kv_dtype must be null or 'fp8', not {kv_dtype!r}")
         _check_files(folder, manifest["files"])
         if not isinstance(entries := manifest["tensors"], dict):
             raise Refused("tensors must be an object")
+        config = parse_model(manifest["model"], len(entries))
         drafting = (MTP,) if "mtp" in manifest else ()
         tensors = _tensors(folder, {n: e for n, e in entries.items() if not n.startswith(drafting)})
-        if config.layers > len(tensors):
-            raise Refused(f"it has {config.layers:,} layers and only {len(tensors)} tensors")
     except Refused as reason:
         raise CheckpointError(f"{folder / MANIFEST}: {reason}") from None
     defaults = read_optional_json(folder / GENERATION_FILE)
@@ -68,9 +67,9 @@ def open_converted(name: str, source: str, folder: Path) -> ConvertedCheckpoint:
 def _head(trunk: ConvertedCheckpoint, manifest: Mapping[str, Any]) -> ConvertedCheckpoint | None:
     if "mtp" not in manifest:
         return None
-    body = parse_model(manifest["mtp"], "mtp")
-    mixers = [block.mixer for block in body.varied_blocks]
-    if mixers[:1] != ["attention"] or any(mixers[1:]):
+    body = parse_model(manifest["mtp"], len(manifest["tensors"]), "mtp")
+    first, *others = (block.mixer for block in body.blocks)
+    if not isinstance(first, AttentionShape) or any(others):
         raise Refused("the blocks of mtp must begin with attention, and have no other mixer")
     if (body.vocab_size, body.hidden_size) != (trunk.config.vocab_size, trunk.config.hidden_size):
         raise Refused("mtp must have the vocab_size and hidden_size of model")
@@ -86,7 +85,9 @@ def write_description(
     files = {**files, GENERATION_FILE: json.dumps(source.generation_defaults, indent=2).encode()}
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    head = {"mtp": model_object(source.mtp.config)} if isinstance(source.mtp, Checkpoint) else {}
+    head = {}
+    if isinstance(source.mtp, Checkpoint):
+        head["mtp"] = model_object(source.mtp.config, "mtp")
     manifest = {
         "version": VERSION,
         "model": model_object(source.config),

@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 
 from jaxinfer.checkpoints.files import open_file, size_of
-from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes
 from jaxinfer.errors import CheckpointError
+from jaxinfer.models.parsing.settings import Refused
 
 SPAN = 1 << 22  # Bytes under one checksum.
 

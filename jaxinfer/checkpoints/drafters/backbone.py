@@ -3,11 +3,20 @@
 import math
 from dataclasses import replace
 
-from jaxinfer.checkpoints.families import dense
-from jaxinfer.checkpoints.families.family import Values, list_of, require, rope_settings
-from jaxinfer.checkpoints.settings import Refused, count, flag, positive
+from jaxinfer.layers.shapes import AttentionShape, YarnScaling
+from jaxinfer.models import qwen3
 from jaxinfer.models.block_config import ConvShape, Mask
-from jaxinfer.models.config import ModelConfig, YarnScaling
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.parsing.hf import rope_settings
+from jaxinfer.models.parsing.settings import (
+    Refused,
+    Values,
+    count,
+    flag,
+    list_of,
+    positive,
+    require,
+)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -17,12 +26,11 @@ def parse_body(values: Values) -> tuple[ModelConfig, float]:
     rope = rope_settings(values, "default", "llama3", "yarn")
     yarn = rope["rope_type"] == "yarn"
     plain = {
-        "model_type": "qwen3",
         "layer_types": [],
         "tie_word_embeddings": False,
         "rope_scaling": rope | {"rope_type": "default"} if yarn else rope,
     }
-    body = dense.parse({**values, **plain})
+    body = qwen3.from_hf({**values, **plain})
     if not yarn:
         return body, 1.0
     require(rope, "truncate", True)
@@ -35,7 +43,10 @@ def parse_body(values: Values) -> tuple[ModelConfig, float]:
             values if original in values else rope, original, if_null=body.context
         ),
     )
-    return replace(body, rope_scaling=scaling), _yarn_gain(rope, scaling.factor)
+    unscaled = body.blocks[0].rope
+    assert unscaled is not None
+    body = body.replace_mixers(AttentionShape, rope=replace(unscaled, scaling=scaling))
+    return body, _yarn_gain(rope, scaling.factor)
 
 
 def _yarn_gain(rope: Values, factor: float) -> float:

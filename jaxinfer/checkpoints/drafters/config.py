@@ -4,11 +4,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxinfer.checkpoints.drafters.backbone import parse_body, parse_conv, parse_masks
-from jaxinfer.checkpoints.families.family import Values, list_of, require
-from jaxinfer.checkpoints.settings import Refused, count, flag, positive
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.block_config import MOST_ROWS, BlockConfig, MarkovShape, PathShape
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.parsing.settings import (
+    Refused,
+    Values,
+    count,
+    flag,
+    list_of,
+    positive,
+    require,
+)
 
 Kind = Literal["dflash", "dspark", "lilicorr"]
 

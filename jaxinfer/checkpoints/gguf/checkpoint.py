@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import gguf
+import numpy as np
 
 from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import Checkpoint
 from jaxinfer.checkpoints.files import Opener, open_file
 from jaxinfer.checkpoints.gguf import config as gguf_config
-from jaxinfer.checkpoints.gguf.header import read_parts
+from jaxinfer.checkpoints.gguf.header import Header, read_parts
 from jaxinfer.checkpoints.gguf.sources import Sources, head_sources, sources
 from jaxinfer.checkpoints.gguf.tensors import GgufTensor
-from jaxinfer.checkpoints.gguf_families import ARCHITECTURES, architecture_name
-from jaxinfer.checkpoints.gguf_families.keys import Keys
 from jaxinfer.checkpoints.kv_scales import settle_kv_scales
-from jaxinfer.checkpoints.settings import Refused
-from jaxinfer.checkpoints.tensors import StoredTensor
+from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes
 from jaxinfer.errors import CheckpointError
+from jaxinfer.models.parsing.gguf import Keys
+from jaxinfer.models.parsing.settings import Refused
+from jaxinfer.models.registry import GGUF_ARCHITECTURES
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ def open_gguf(
     """`path` is the only file or the first part."""
     header = read_parts(path, opener)
     try:
-        keys = Keys(header, architecture_name(header.metadata), opener)
-        architecture = ARCHITECTURES[keys.architecture]
+        keys = _keys(header, opener)
+        architecture = GGUF_ARCHITECTURES[keys.architecture]
         for theirs, why in header.unreadable.items():
             if not keys.is_drafting(theirs):
                 raise why
@@ -72,16 +73,39 @@ def open_gguf(
         stored_names={ours: theirs.name for ours, theirs in wanted.items()},
         notes=tuple(keys.notes),
     )
-    return mtp.with_head(trunk, path, lambda: _head(trunk, keys))
+    return mtp.with_head(trunk, path, lambda: _head(trunk, header, keys))
 
 
-def _head(trunk: GgufCheckpoint, keys: Keys) -> GgufCheckpoint | None:
-    for why in keys.header.unreadable.values():
+def _architecture_name(values: Mapping[str, Any]) -> str:
+    if values.get("general.type", "model") != "model":
+        raise Refused(f"general.type is {values['general.type']!r}, so it is not a language model")
+    name = values.get("general.architecture")
+    if not isinstance(name, str) or name not in GGUF_ARCHITECTURES:
+        supported = ", ".join(GGUF_ARCHITECTURES)
+        raise Refused(f"architecture {name!r} is not supported; these are: {supported}")
+    if rotations := [key for key in values if key.startswith("prism.hadamard.")]:
+        raise Refused(f"{rotations[0]} is not supported: it needs activations to be rotated")
+    return name
+
+
+def _keys(header: Header, opener: Opener) -> Keys:
+    def read_floats(name: str) -> np.ndarray:
+        tensor = header.tensors[name]
+        if tensor.quantised_as:
+            raise Refused(f"{name!r} is stored as {tensor.quantised_as}, not as floats")
+        return read_bytes(tensor.path, tensor.offset, tensor.nbytes, opener).view(tensor.dtype)
+
+    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+    return Keys(_architecture_name(header.metadata), header.metadata, shapes, read_floats)
+
+
+def _head(trunk: GgufCheckpoint, header: Header, keys: Keys) -> GgufCheckpoint | None:
+    for why in header.unreadable.values():
         raise why
-    stored = {name: t for name, t in keys.header.tensors.items() if keys.is_drafting(name)}
+    stored = {name: t for name, t in header.tensors.items() if keys.is_drafting(name)}
     if not stored:
         return None
-    architecture, block = ARCHITECTURES[keys.architecture], keys.drafting.start
+    architecture, block = GGUF_ARCHITECTURES[keys.architecture], keys.drafting.start
     if architecture.head is None:
         raise Refused(f"multi-token prediction is not supported for {keys.architecture!r}")
     keys.allow({"nextn_predict_layers": (1,)})

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.checkpoints.settings import count
+from jaxinfer.models.parsing.settings import count
 
 logger = logging.getLogger("jaxinfer")
 

@@ -11,10 +11,17 @@ from functools import partial
 
 from jaxinfer.checkpoints import views
 from jaxinfer.checkpoints.gguf.tensors import GgufTensor
-from jaxinfer.checkpoints.gguf_families import Architecture
 from jaxinfer.checkpoints.tensors import StoredTensor
-from jaxinfer.layers.shapes import DeltaShape, MambaShape, MlpShape, MoeShape
+from jaxinfer.layers.shapes import (
+    AttentionShape,
+    DeltaShape,
+    LatentShape,
+    MambaShape,
+    MlpShape,
+    MoeShape,
+)
 from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.parsing.family import GgufArchitecture
 
 Shape = tuple[int, ...]
 
@@ -51,7 +58,7 @@ Has = Callable[[str], bool]
 
 
 def sources(
-    config: ModelConfig, architecture: Architecture, stored: Mapping[str, GgufTensor]
+    config: ModelConfig, architecture: GgufArchitecture, stored: Mapping[str, GgufTensor]
 ) -> Sources:
     """Also has the tensors that the file ought to hold and does not, so errors can name them."""
     top = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
@@ -59,7 +66,7 @@ def sources(
 
 
 def head_sources(
-    body: ModelConfig, architecture: Architecture, stored: Mapping[str, GgufTensor], block: int
+    body: ModelConfig, architecture: GgufArchitecture, stored: Mapping[str, GgufTensor], block: int
 ) -> Sources:
     """The same for a multi-token prediction head, all of which lies in one block."""
     own = {
@@ -77,7 +84,7 @@ def head_sources(
 
 def _layers(
     config: ModelConfig,
-    architecture: Architecture,
+    architecture: GgufArchitecture,
     stored: Mapping[str, GgufTensor],
     numbers: Sequence[int],
 ) -> Sources:
@@ -95,18 +102,18 @@ def _layers(
 
 
 def _block(
-    config: ModelConfig, block: BlockShape, architecture: Architecture, has: Has
+    config: ModelConfig, block: BlockShape, architecture: GgufArchitecture, has: Has
 ) -> Iterator[Sources]:
     if block.mixer is not None:
         yield _weights({"input_layernorm": "attn_norm"})
-    if block.mixer == "attention":
-        yield _attention(config, architecture.interleaved, has)
-    elif block.mixer == "latent":
-        yield _latent(config)
-    elif block.mixer == "delta" and config.delta is not None:
-        yield _under("linear_attn", _delta(config.delta, config.hidden_size, has))
-    elif block.mixer == "mamba" and config.mamba is not None:
-        yield _under("mamba", _mamba(config.mamba))
+    if isinstance(block.mixer, AttentionShape):
+        yield _attention(block.mixer, config, architecture.interleaved, has)
+    elif isinstance(block.mixer, LatentShape):
+        yield _latent(block.mixer)
+    elif isinstance(block.mixer, DeltaShape):
+        yield _under("linear_attn", _delta(block.mixer, config.hidden_size, has))
+    elif isinstance(block.mixer, MambaShape):
+        yield _under("mamba", _mamba(block.mixer))
     if block.mlp is not None:
         yield _weights({"post_attention_layernorm": architecture.mlp_norm})
     if isinstance(block.mlp, MlpShape):
@@ -115,11 +122,11 @@ def _block(
         yield _under("mlp", _experts(block.mlp, config.hidden_size, has))
 
 
-def _attention(config: ModelConfig, interleaved: bool, has: Has) -> Sources:
-    queries = config.heads * config.head_dim * (2 if config.attention_gate else 1)
-    keys = config.kv_heads * config.head_dim
-    found = _weights({"o_proj": "attn_output"}, config.output_bias)
-    leaves = {"weight": (config.hidden_size,)} | ({"bias": ()} if config.qkv_bias else {})
+def _attention(shape: AttentionShape, config: ModelConfig, interleaved: bool, has: Has) -> Sources:
+    queries = shape.heads * shape.head_dim * (2 if shape.gated else 1)
+    keys = shape.kv_heads * shape.head_dim
+    found = _weights({"o_proj": "attn_output"}, shape.output_bias)
+    leaves = {"weight": (config.hidden_size,)} | ({"bias": ()} if shape.qkv_bias else {})
     for leaf, width in leaves.items():
         parts = {
             f"{side}_proj.{leaf}": (f"attn_{side}.{leaf}", rows)
@@ -127,17 +134,15 @@ def _attention(config: ModelConfig, interleaved: bool, has: Has) -> Sources:
         }
         found |= _perhaps_merged(f"attn_qkv.{leaf}", parts, width, has)
         for ours in (f"q_proj.{leaf}", f"k_proj.{leaf}") if interleaved else ():
-            found[ours] = replace(found[ours], interleaved_rows=config.head_dim)
-    if config.qk_norm:
+            found[ours] = replace(found[ours], interleaved_rows=shape.head_dim)
+    if shape.qk_norm:
         found |= _weights({"q_norm": "attn_q_norm", "k_norm": "attn_k_norm"})
     if config.kv_scales:
         found |= {f"{side}_scale": Source(f"attn_{side}.{side}_scale") for side in "kv"}
     return _under("self_attn", found)
 
 
-def _latent(config: ModelConfig) -> Sources:
-    shape = config.latent
-    assert shape is not None
+def _latent(shape: LatentShape) -> Sources:
     names = {
         "q_a_proj": "attn_q_a",
         "q_a_layernorm": "attn_q_a_norm",
@@ -147,8 +152,8 @@ def _latent(config: ModelConfig) -> Sources:
         "o_proj": "attn_output",
     }
     by_head = {
-        "k_b_proj.weight": _matrix("attn_k_b", config.heads, shape.kv_rank, shape.plain_dims),
-        "v_b_proj.weight": _matrix("attn_v_b", config.heads, shape.value_dims, shape.kv_rank),
+        "k_b_proj.weight": _matrix("attn_k_b", shape.heads, shape.kv_rank, shape.plain_dims),
+        "v_b_proj.weight": _matrix("attn_v_b", shape.heads, shape.value_dims, shape.kv_rank),
     }
     return _under("self_attn", _weights(names) | by_head)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from jaxinfer.checkpoints.families.family import Head, Spelling, Values
 from jaxinfer.checkpoints.files import Absent, read_json, read_optional_json
 from jaxinfer.checkpoints.hf_config import family_of, parse_config, promises_vision, text_settings
 from jaxinfer.checkpoints.kv_scales import has_kv_scales, settle_kv_scales, without_kv_scales
@@ -17,13 +16,14 @@ from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors
 from jaxinfer.checkpoints.safetensors.layouts import Layout
 from jaxinfer.checkpoints.safetensors.presenting import as_packed, present
 from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig, read_quant_config
-from jaxinfer.checkpoints.safetensors.renaming import Names
+from jaxinfer.checkpoints.safetensors.renaming import NameMap
 from jaxinfer.checkpoints.safetensors.tensor_files import Wanted, check_types
 from jaxinfer.checkpoints.safetensors.weight_files import WeightFiles
-from jaxinfer.checkpoints.settings import flag
 from jaxinfer.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import MtpConfig
+from jaxinfer.models.parsing.family import Head, TensorNames
+from jaxinfer.models.parsing.settings import Values, flag
 
 if TYPE_CHECKING:
     from jaxinfer.checkpoints.hub.repository import Repository
@@ -34,7 +34,7 @@ logger = logging.getLogger("jaxinfer")
 @dataclass(frozen=True)
 class SafetensorsCheckpoint(Checkpoint):
     layout: Layout
-    names: Names = field(repr=False, compare=False)
+    names: NameMap = field(repr=False, compare=False)
 
     @property
     def _shape_source(self) -> str:
@@ -62,15 +62,15 @@ def open_safetensors(
     eos_ids |= _eos_ids(generation, generation_file)
 
     family = family_of(raw, config_file)
-    spelling, drafting = family.spelling, tuple(family.head.spelling.roots if family.head else ())
+    naming, drafting = family.names, tuple(family.head.names.roots if family.head else ())
     files = WeightFiles(folder, layout, repository, download=weights)
     found, absence = _find(files, lambda name: not name.startswith(drafting), weights, quant)
-    notes = _skipped(found, spelling, promises_vision(raw))
+    notes = _skipped(found, naming, promises_vision(raw))
     if absence:
         notes += (f"the weights are assumed to be unquantised and to match the config: {absence}",)
-    stored = {n: t for n, t in found.items() if not n.startswith(spelling.vision + drafting)}
-    names = Names(config, spelling, stored)
-    tensors = _presented(model, stored, config, spelling, names, quant) if found else {}
+    stored = {n: t for n, t in found.items() if not n.startswith(naming.vision + drafting)}
+    names = NameMap(config, naming, stored)
+    tensors = _presented(model, stored, config, naming, names, quant) if found else {}
     config, tensors = _settle_tying(replace(config, kv_scales=has_kv_scales(tensors)), tensors)
     warnings = tuple(_unmet_settings(quant, tensors))
     for warning in warnings if weights else ():  # Start-up opens a model twice.
@@ -107,8 +107,8 @@ def _head(
     if not stored and not (trunk.absence and kind.is_promised(text)):
         return None
     body = mtp.body_of(trunk.config, kind.parse(text))
-    names = Names(body, kind.spelling, stored)
-    tensors = _presented(trunk.name, stored, body, kind.spelling, names, quant) if stored else {}
+    names = NameMap(body, kind.names, stored)
+    tensors = _presented(trunk.name, stored, body, kind.names, names, quant) if stored else {}
     body = replace(body, kv_scales=has_kv_scales(tensors))
     head = mtp.head_of(replace(trunk, names=names), body, tensors)
     if kind.embedding_key and flag(text, kind.embedding_key):
@@ -120,12 +120,12 @@ def _presented(
     model: str,
     stored: Tensors,
     config: ModelConfig,
-    spelling: Spelling,
-    names: Names,
+    naming: TensorNames,
+    names: NameMap,
     quant: QuantConfig,
 ) -> Tensors:
     try:
-        tensors = present(stored, config, spelling, names, quant)
+        tensors = present(stored, config, naming, names, quant)
     except Lacking as lack:
         raise CheckpointError(f"{model} lacks tensor {str(lack)!r}") from None
     other_cache = quant.kv_requests - {"FP8"}
@@ -146,9 +146,9 @@ def _find(
         return {}, error
 
 
-def _skipped(stored: Tensors, spelling: Spelling, promised: bool) -> tuple[str, ...]:
+def _skipped(stored: Tensors, naming: TensorNames, promised: bool) -> tuple[str, ...]:
     """The tensors say what is there. Exports often drop a tower and keep its config."""
-    if count := sum(name.startswith(spelling.vision) for name in stored):
+    if count := sum(name.startswith(naming.vision) for name in stored):
         size = "1 tensor" if count == 1 else f"{count:,} tensors"
         return (f"text only: skipping the vision tower ({size})",)
     return ("text only: skipping the vision tower that the config describes",) if promised else ()

@@ -9,20 +9,20 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name bfloat16.
 import numpy as np
 
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
-from jaxinfer.checkpoints.families import FAMILIES
-from jaxinfer.checkpoints.families.family import Spelling
 from jaxinfer.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors
 from jaxinfer.checkpoints.safetensors.layouts import TRANSFORMERS
 from jaxinfer.checkpoints.safetensors.presenting import present
 from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig
-from jaxinfer.checkpoints.safetensors.renaming import Names
+from jaxinfer.checkpoints.safetensors.renaming import NameMap
 from jaxinfer.checkpoints.tensors import FLOATS, StoredTensor
 from jaxinfer.checks import one_line, show
 from jaxinfer.errors import CheckpointError
-from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.layers.shapes import DeltaShape, MoeShape
 from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.models.drafter_config import MtpConfig
+from jaxinfer.models.parsing.family import TensorNames
+from jaxinfer.models.registry import FAMILIES
 
 _NAME = "the mapping"
 
@@ -46,32 +46,32 @@ def open_mapping(
     arrays: Mapping[str, Any], config: ModelConfig, head: MtpConfig | None
 ) -> Checkpoint:
     """A vision tower is skipped, and so is a multi-token prediction head unless `head` is given."""
-    if config.delta and config.delta.tiled_heads:
+    if any(delta.tiled_heads for delta in config.mixers(DeltaShape)):
         raise CheckpointError(
             "this model's Gated DeltaNet heads are in GGUF's order, so a mapping cannot update it"
         )
     if odd := [name for name in arrays if not isinstance(name, str)]:
         raise CheckpointError(f"{_NAME} must have tensors' names as keys, not {show(odd[0])}")
     family = FAMILIES[config.family]
-    drafting = tuple(family.head.spelling.roots if family.head else ())
-    others = family.spelling.vision + drafting
+    drafting = tuple(family.head.names.roots if family.head else ())
+    others = family.names.vision + drafting
     trunk = _part(
-        {n: a for n, a in arrays.items() if not n.startswith(others)}, config, family.spelling
+        {n: a for n, a in arrays.items() if not n.startswith(others)}, config, family.names
     )
     if config.tied_embeddings:
         trunk = replace(trunk, tensors=_tied(dict(trunk.tensors)))
     if head is None or family.head is None:
         return trunk
     own = {name: array for name, array in arrays.items() if name.startswith(drafting)}
-    return replace(trunk, mtp=_part(own, head.body, family.head.spelling))
+    return replace(trunk, mtp=_part(own, head.body, family.head.names))
 
 
-def _part(arrays: Mapping[str, Any], config: ModelConfig, spelling: Spelling) -> Checkpoint:
+def _part(arrays: Mapping[str, Any], config: ModelConfig, naming: TensorNames) -> Checkpoint:
     stored: Tensors = {name: _held(name, array) for name, array in arrays.items()}
     # A few tensors may include no layer's, by which a file's root is known.
-    roots = (replace(spelling, roots={root: head}) for root, head in spelling.roots.items())
+    roots = (replace(naming, roots={root: head}) for root, head in naming.roots.items())
     names = max(
-        (Names(config, one, ()) for one in roots),
+        (NameMap(config, one, ()) for one in roots),
         key=lambda names: sum(names.ours(name) is not None for name in stored),
     )
 
@@ -80,11 +80,9 @@ def _part(arrays: Mapping[str, Any], config: ModelConfig, spelling: Spelling) ->
         absent = isinstance(block.mlp, MoeShape) and not any(n.startswith(experts) for n in stored)
         return replace(block, mlp=None) if absent else block
 
-    blocks = tuple(given(*pair) for pair in enumerate(config.varied_blocks))
+    blocks = tuple(given(*pair) for pair in enumerate(config.blocks))
     try:
-        tensors = present(
-            stored, replace(config, varied_blocks=blocks), spelling, names, QuantConfig()
-        )
+        tensors = present(stored, replace(config, blocks=blocks), naming, names, QuantConfig())
     except Lacking as lack:
         raise CheckpointError(f"{_NAME} lacks tensor {str(lack)!r}") from None
     return SafetensorsCheckpoint(

@@ -4,28 +4,28 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxinfer.checkpoints.families.family import Spelling
 from jaxinfer.checkpoints.safetensors.experts import Lacking, Tensors, take_experts, unfuse
 from jaxinfer.checkpoints.safetensors.quant_config import QuantConfig
 from jaxinfer.checkpoints.safetensors.quant_layouts import join_matrices
-from jaxinfer.checkpoints.safetensors.renaming import Names
+from jaxinfer.checkpoints.safetensors.renaming import NameMap
 from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.checkpoints.views import derived, joined, row_slice, tap_major
-from jaxinfer.layers.shapes import MoeShape
+from jaxinfer.layers.shapes import DeltaShape, LatentShape, MambaShape, MixerShape, MoeShape
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.parsing.family import TensorNames
 
 
 def present(
     stored: Mapping[str, StoredTensor],
     config: ModelConfig,
-    spelling: Spelling,
-    names: Names,
+    naming: TensorNames,
+    names: NameMap,
     quant: QuantConfig,
 ) -> Tensors:
     """What the family does not explain is kept, under a name that no layer asks for."""
     mixtures = {
         f"model.layers.{index}.mlp.experts": block.mlp
-        for index, block in enumerate(config.varied_blocks)
+        for index, block in enumerate(config.blocks)
         if isinstance(block.mlp, MoeShape)
     }
     counts = {names.theirs(module): shape.experts for module, shape in mixtures.items()}
@@ -34,17 +34,19 @@ def present(
     for module, shape in mixtures.items():
         try:
             taken = take_experts(
-                theirs, names.theirs(module), shape, config.hidden_size, spelling.expert
+                theirs, names.theirs(module), shape, config.hidden_size, naming.expert
             )
         except Lacking as lack:
             raise Lacking(as_packed(str(lack), theirs)) from None
         tensors |= {f"{module}.{part}.weight": matrix for part, matrix in taken.items()}
+    mixers = {f"model.layers.{index}": block.mixer for index, block in enumerate(config.blocks)}
     for name, tensor in theirs.items():
         ours = names.ours(name)
         if ours is None or ours in tensors:
             tensors[f"unexplained.{name}"] = tensor
         else:
-            tensors |= _converted(ours, tensor, config, spelling)
+            layer = ".".join(ours.split(".")[:3])
+            tensors |= _converted(ours, tensor, mixers.get(layer), naming)
     return tensors
 
 
@@ -53,28 +55,29 @@ def as_packed(name: str, stored: Mapping[str, StoredTensor]) -> str:
     return f"{name}_packed" if f"{name}_global_scale" in stored else name
 
 
-def _converted(name: str, tensor: StoredTensor, config: ModelConfig, spelling: Spelling) -> Tensors:
-    if name.endswith(spelling.centred_norms):
+def _converted(
+    name: str, tensor: StoredTensor, mixer: MixerShape | None, naming: TensorNames
+) -> Tensors:
+    if name.endswith(naming.centred_norms):
         tensor = derived(tensor, lambda weight: weight + 1)
     elif name.endswith((".linear_attn.A", ".mamba.A")):
         tensor = derived(tensor, lambda log: -np.exp(log))
-    elif name.endswith(".linear_attn.conv1d.weight") and (delta := config.delta):
-        channels = 2 * delta.key_heads * delta.key_dims + delta.value_heads * delta.value_dims
-        tensor = tap_major(tensor.shaped((channels, 1, delta.conv_taps)))
-    elif name.endswith(".mamba.conv1d.weight") and (mamba := config.mamba):
-        channels = mamba.heads * mamba.head_dims + 2 * mamba.groups * mamba.state_size
-        tensor = tap_major(tensor.shaped((channels, 1, mamba.conv_taps)))
-    elif name.endswith(".self_attn.kv_b_proj.weight") and config.latent:
-        keys, values = _keys_and_values(tensor, config)
+    elif name.endswith(".linear_attn.conv1d.weight") and isinstance(mixer, DeltaShape):
+        channels = 2 * mixer.key_heads * mixer.key_dims + mixer.value_heads * mixer.value_dims
+        tensor = tap_major(tensor.shaped((channels, 1, mixer.conv_taps)))
+    elif name.endswith(".mamba.conv1d.weight") and isinstance(mixer, MambaShape):
+        channels = mixer.heads * mixer.head_dims + 2 * mixer.groups * mixer.state_size
+        tensor = tap_major(tensor.shaped((channels, 1, mixer.conv_taps)))
+    elif name.endswith(".self_attn.kv_b_proj.weight") and isinstance(mixer, LatentShape):
+        keys, values = _keys_and_values(tensor, mixer)
         return {name.replace("kv_b", "k_b"): keys, name.replace("kv_b", "v_b"): values}
     return {name: tensor}
 
 
-def _keys_and_values(both: StoredTensor, config: ModelConfig) -> tuple[StoredTensor, StoredTensor]:
+def _keys_and_values(both: StoredTensor, shape: LatentShape) -> tuple[StoredTensor, StoredTensor]:
     """Each head has its key's rows and then its value's. Keys are used transposed, on the query."""
-    assert config.latent is not None
-    heads, rank, plain = config.heads, config.latent.kv_rank, config.latent.plain_dims
-    height = plain + config.latent.value_dims
+    heads, rank, plain = shape.heads, shape.kv_rank, shape.plain_dims
+    height = plain + shape.value_dims
     both = both.shaped((heads * height, rank))
 
     def transposed_keys(matrix: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxinfer.checkpoints.files import read_optional_json
 from jaxinfer.checkpoints.safetensors.layouts import NATIVE
-from jaxinfer.checkpoints.settings import Refused
 from jaxinfer.errors import CheckpointError
+from jaxinfer.models.parsing.settings import Refused
 
 MODELOPT_FILE = "hf_quant_config.json"
 # ModelOpt names these as ggml does. No two have blocks of the same number of bytes.

@@ -1,33 +1,28 @@
-"""Between our names for tensors and a file's, as its family's Spelling gives them."""
+"""Between our names for tensors and a file's, as its family's `TensorNames` give them."""
 
 import re
 from collections.abc import Collection, Mapping
 
-from jaxinfer.checkpoints.families.family import Spelling
+from jaxinfer.layers.shapes import DeltaShape, MambaShape
 from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.parsing.family import TensorNames
 
-_MIXERS = {
-    "attention": "self_attn",
-    "latent": "self_attn",
-    "delta": "linear_attn",
-    "mamba": "mamba",
-}
+_RECURRENT: dict[type, str] = {DeltaShape: "linear_attn", MambaShape: "mamba"}
 
 
-class Names:
-    def __init__(self, config: ModelConfig, spelling: Spelling, stored: Collection[str]) -> None:
+class NameMap:
+    def __init__(self, config: ModelConfig, naming: TensorNames, stored: Collection[str]) -> None:
         def layers_under(root: str) -> int:
             return sum(name.startswith(f"{root}layers.") for name in stored)
 
-        root = max(spelling.roots, key=layers_under)
-        theirs = {"lm_head": spelling.roots[root]}
+        root = max(naming.roots, key=layers_under)
+        theirs = {"lm_head": naming.roots[root]}
         for name in ("embed_tokens", "norm"):
-            theirs[f"model.{name}"] = root + spelling.top.get(name, name)
-        theirs |= {ours: root + name for ours, name in spelling.extra.items()}
-        # A model with plain blocks has our names throughout, and its depth is not yet checked.
+            theirs[f"model.{name}"] = root + naming.top.get(name, name)
+        theirs |= {ours: root + name for ours, name in naming.extra.items()}
         theirs["model.layers"] = f"{root}layers"
-        for index, block in enumerate(config.varied_blocks):
-            for ours, name in _in_block(block, spelling).items():
+        for index, block in enumerate(config.blocks):
+            for ours, name in _in_block(block, naming).items():
                 theirs[f"model.layers.{index}.{ours}"] = f"{root}layers.{index}.{name}"
         self._theirs = theirs
         self._ours = {name: ours for ours, name in theirs.items()}
@@ -43,11 +38,13 @@ class Names:
         return ours if ours is not None and self.theirs(ours) == name else None
 
 
-def _in_block(block: BlockShape, spelling: Spelling) -> dict[str, str]:
+def _in_block(block: BlockShape, naming: TensorNames) -> dict[str, str]:
     """Several parts may share one name in the file, so only those of this block count."""
-    parts = ["input_layernorm", _MIXERS[block.mixer]] if block.mixer else []
+    parts = (
+        ["input_layernorm", _RECURRENT.get(type(block.mixer), "self_attn")] if block.mixer else []
+    )
     parts += ["post_attention_layernorm", "mlp"] if block.mlp else []
-    return {ours: name for ours, name in spelling.layer.items() if ours.split(".")[0] in parts}
+    return {ours: name for ours, name in naming.layer.items() if ours.split(".")[0] in parts}
 
 
 def _renamed(name: str, table: Mapping[str, str]) -> str | None:

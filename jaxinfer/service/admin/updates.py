@@ -152,8 +152,9 @@ def _differences(new: Any, old: Any, path: str = "") -> Iterator[tuple[str, obje
         for name in (field.name for field in dataclasses.fields(new) if field.name != "context"):
             inner = f"{path}.{name}".lstrip(".")
             yield from _differences(getattr(new, name), getattr(old, name), inner)
-    elif isinstance(new, tuple) and isinstance(old, tuple) and len(new) == len(old):
-        for index, (a, b) in enumerate(zip(new, old, strict=True)):
+    elif isinstance(new, tuple) and isinstance(old, tuple):
+        yield from _differences(len(new), len(old), f"number of {path}")
+        for index, (a, b) in enumerate(zip(new, old, strict=False)):
             yield from _differences(a, b, f"{path}[{index}]")
     elif isinstance(new, float) and isinstance(old, float):
         if np.float32(new) != np.float32(old):  # All that GGUF keeps of them.

@@ -25,31 +25,33 @@ class BlockAttention(nnx.Module):
     ) -> None:
         def projection(parts: str, size: int, heads: Cut) -> Linear:
             outputs = {f"{name}.{part}_proj": size for part in parts}
-            rows = [heads.times(body.head_dim)] * len(parts)
-            return Linear(provide, outputs, body.hidden_size, body.qkv_bias, rows=rows)
+            rows = [heads.times(shape.head_dim)] * len(parts)
+            return Linear(provide, outputs, hidden, shape.qkv_bias, rows=rows)
 
-        body = config.body
-        shared, own = by_groups(body.kv_heads, body.heads // body.kv_heads, split.ranks)
-        self.body = dataclasses.replace(body, heads=own.size, kv_heads=shared.size)
+        shape, hidden, self.eps = config.attention, config.body.hidden_size, config.body.norm_eps
+        shared, own = by_groups(shape.kv_heads, shape.heads // shape.kv_heads, split.ranks)
+        self.shape = dataclasses.replace(shape, heads=own.size, kv_heads=shared.size)
         self.sight = ops.Sight(window=mask.window, whole_run=not mask.causal)
         self.value_scale = config.value_scale
-        queries, out = body.heads * body.head_dim, {f"{name}.o_proj": body.hidden_size}
-        norms = tuple((f"{name}.{part}_norm.weight", (body.head_dim,)) for part in "qk")
+        queries, out = shape.heads * shape.head_dim, {f"{name}.o_proj": hidden}
+        norms = tuple((f"{name}.{part}_norm.weight", (shape.head_dim,)) for part in "qk")
         # Apart, because the context has no queries.
         self.q = projection("q", queries, own)
-        self.kv = projection("kv", body.kv_heads * body.head_dim, shared)
+        self.kv = projection("kv", shape.kv_heads * shape.head_dim, shared)
         self.norms = nnx.Param(provide(WeightSpec(norms)))
         sinks = WeightSpec(
-            ((f"{name}.attention_sink_bias", (body.heads,)),), (own,), typical=(0.0, 0.1)
+            ((f"{name}.attention_sink_bias", (shape.heads,)),), (own,), typical=(0.0, 0.1)
         )
         self.sinks = nnx.Param(provide(sinks)) if config.sinks else None
-        self.out = Linear(provide, out, queries, body.output_bias, columns=own.times(body.head_dim))
+        self.out = Linear(
+            provide, out, queries, shape.output_bias, columns=own.times(shape.head_dim)
+        )
 
     def choices(self, target: ops.Target) -> tuple[ops.Choice, ...]:
-        return attention_choices(target, self.body.head_dim, self.body.rotary_dims)
+        return attention_choices(target, self.shape)
 
     def state_type(self, capacity: Capacity, compute: Compute) -> ops.Pool:
-        sizes = (capacity.pages, self.body.kv_heads, self.body.head_dim)
+        sizes = (capacity.pages, self.shape.kv_heads, self.shape.head_dim)
         return ops.pool_type(*sizes, compute.dtype, compute.target, compute.kv_dtype)
 
     def __call__(
@@ -64,7 +66,7 @@ class BlockAttention(nnx.Module):
             batch.table,
             batch.starts,
             sinks=None if self.sinks is None else self.sinks.get_value(),
-            heads=self.body.heads,
+            heads=self.shape.heads,
             width=batch.tokens.shape[1],
             target=compute.target,
             prefill=False,
@@ -103,7 +105,7 @@ class BlockAttention(nnx.Module):
             placement.rotation,
             pool,
             placement.places,
-            eps=self.body.norm_eps,
+            eps=self.eps,
             dtype=compute.dtype,
             target=compute.target,
             prefill=compute.prefill,

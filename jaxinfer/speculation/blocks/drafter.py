@@ -85,7 +85,7 @@ class BlockDrafter:
         return Drafts(drafts), (*pools, *states[len(pools) :])
 
     def _place(self, batch: Batch) -> Placement:
-        rotation, places = place(batch, self.config.body)
+        rotation, places = place(batch, self.config.body).of(self.config.attention.rope)
         assert rotation is not None
         return Placement(rotation * self.config.rotation_gain, places)
 

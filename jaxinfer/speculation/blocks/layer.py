@@ -12,7 +12,6 @@ from jaxinfer.layers.batch import Batch
 from jaxinfer.layers.linear import Linear
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.norm import AddNorm
-from jaxinfer.layers.shapes import MlpShape
 from jaxinfer.layers.spec import Provider
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.block_config import BlockConfig, ConvShape, Mask
@@ -65,7 +64,7 @@ class Layer(nnx.Module):
         self.attention_norm, self.attention_conv = norm("input_layernorm"), conv("attention_conv")
         self.attention = BlockAttention(provide, f"{name}.self_attn", config, mask, split)
         self.mlp_norm, self.mlp_conv = norm("post_attention_layernorm"), conv("mlp_conv")
-        self.mlp = Mlp(provide, f"{name}.mlp", hidden, MlpShape(config.body.mlp_size), split)
+        self.mlp = Mlp(provide, f"{name}.mlp", hidden, config.mlp, split)
         self.split = split
 
     @jax.jit  # Layers of one structure are traced and lowered once.

@@ -22,6 +22,7 @@ from jaxinfer import LLM
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.checkpoints.converted import config as converted_config
 from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.shapes import AttentionShape, Rope
 from pallas_kernels import encoded_types
 from pallas_kernels.formats.encodings import ENCODINGS
 from tests.support.checkpoints import write_tiny
@@ -173,20 +174,17 @@ def test_rows_are_checked_against_their_own_spans_only(tmp_path):
 
 
 def test_the_writer_spells_the_model_as_version_1_does():
-    assert converted_config.model_object(converted_config.parse_model(MODEL)) == MODEL
+    assert converted_config.model_object(converted_config.parse_model(MODEL, 2)) == MODEL
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"family": "future"}, "cannot hold a future model"),
-        ({"rope_scaling": object()}, "cannot hold this model's rope_scaling"),
-    ],
-)
-def test_a_model_that_the_format_has_no_keys_for_is_refused(change, message):
-    config = dataclasses.replace(converted_config.parse_model(MODEL), **change)
-    with pytest.raises(CheckpointError, match=message):
-        converted_config.model_object(config)
+def test_a_model_that_the_format_has_no_keys_for_is_refused():
+    config = converted_config.parse_model(MODEL, 2)
+    with pytest.raises(CheckpointError, match="cannot hold a future model"):
+        converted_config.model_object(dataclasses.replace(config, family="future"))
+    other = config.replace_mixers(AttentionShape, rope=Rope(16, 77.0))
+    mixed = dataclasses.replace(config, blocks=(config.blocks[0], other.blocks[1]))
+    with pytest.raises(CheckpointError, match="cannot hold this model's blocks"):
+        converted_config.model_object(mixed)
 
 
 def test_opening_imports_neither_orbax_nor_jax(pinned):

@@ -1,6 +1,5 @@
 """Every layout of a family opens as the tensors that test_families.py takes through the engine."""
 
-import dataclasses
 import functools
 import json
 import re
@@ -13,6 +12,7 @@ from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.checkpoints.converted import config as converted_config
 from jaxinfer.conversion import convert
 from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.shapes import DeltaShape
 from jaxinfer.weights.layout import outline
 from pallas_kernels import encoded_types
 from tests.support.families import NAMES, experts_apart, oracle, write_family
@@ -217,8 +217,11 @@ def test_end_tokens_are_the_union(source, tmp_path):
 def test_the_softmax_scale_is_mistrals_unless_the_config_gives_one(source, opened):
     model = source("mistral4", fused=False)
     for config, tensors in (model, native(*model)):
-        assert opened(config, tensors).config.latent.softmax_scale == 40**-0.5
-        assert opened(config | {"softmax_scale": 0.3}, tensors).config.latent.softmax_scale == 0.3
+        assert opened(config, tensors).config.blocks[0].mixer.softmax_scale == 40**-0.5
+        assert (
+            opened(config | {"softmax_scale": 0.3}, tensors).config.blocks[0].mixer.softmax_scale
+            == 0.3
+        )
 
 
 @pytest.mark.parametrize("layout", ["qwen3_5_moe", "bolt", "mistral4", "native"])
@@ -281,12 +284,9 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(source, opened, na
 @pytest.mark.parametrize("name", NAMES)
 def test_a_converted_checkpoint_holds_every_field(source, opened, name):
     config = opened(*source(name)).config
-    if config.delta:
-        config = dataclasses.replace(
-            config, delta=dataclasses.replace(config.delta, tiled_heads=True)
-        )
+    config = config.replace_mixers(DeltaShape, tiled_heads=True)
     text = json.dumps(converted_config.model_object(config))
-    assert converted_config.parse_model(json.loads(text)) == config
+    assert converted_config.parse_model(json.loads(text), config.layers) == config
 
 
 def test_convert_keeps_packed_experts(source, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.checkpoints.gguf.names import choose
 from jaxinfer.errors import CheckpointError, OptionError
-from jaxinfer.models.config import Llama3Scaling
+from jaxinfer.layers.shapes import Llama3Scaling
 from tests.support.gguf_files import HEADS, HIDDEN, KV_HEADS, MIXED, write_gguf
 
 EMBEDDING = b"token_embd.weight"
@@ -37,8 +37,8 @@ def interleave(rows, heads):
 def test_blocks_and_values_equal_the_gguf_readers(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("jaxinfer.checkpoints.tensors._PIECE_VALUES", 200 * HIDDEN)
     checkpoint = tiny(tmp_path, types=[kind], biases=ATTENTION)
-    config = checkpoint.config
-    assert (config.qkv_bias, config.output_bias, config.mlp_bias) == (True, True, False)
+    (block,) = set(checkpoint.config.blocks)
+    assert (block.mixer.qkv_bias, block.mixer.output_bias, block.mlp.bias) == (True, True, False)
     theirs = {tensor.name: tensor for tensor in gguf.GGUFReader(checkpoint.path).tensors}
     assert len(checkpoint.tensors) == len(theirs)
     for name, tensor in checkpoint.tensors.items():
@@ -143,7 +143,7 @@ def divisors(scaling):
 def test_llama3_scaling_is_recovered_from_its_divisors(tmp_path, settings):
     stored = divisors(Llama3Scaling(*map(float, settings[:3]), settings[3]))
     checkpoint = tiny(tmp_path, tensors={"rope_freqs.weight": stored})
-    scaling = checkpoint.config.rope_scaling
+    scaling = checkpoint.config.blocks[0].rope.scaling
     np.testing.assert_allclose(divisors(scaling), stored, rtol=2e-5)
     assert "rope_freqs.weight" not in checkpoint.tensors
     if settings[1:3] == (1, 4):

@@ -7,7 +7,8 @@ import transformers
 from jaxinfer.checkpoints import configs_folder, shipped_config
 from jaxinfer.checkpoints.hf_config import parse_config
 from jaxinfer.errors import CheckpointError
-from jaxinfer.models.config import Llama3Scaling, ModelConfig
+from jaxinfer.layers.shapes import AttentionShape, Llama3Scaling, MlpShape, Rope
+from jaxinfer.models.config import BlockShape, ModelConfig
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -23,24 +24,24 @@ def as_transformers_builds_it(raw):
     if rope["rope_type"] == "llama3":
         keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
         scaling = Llama3Scaling(*(rope[key] for key in keys))
+    attention = AttentionShape(
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=block.self_attn.head_dim,
+        rope=Rope(block.self_attn.head_dim, rope["rope_theta"], scaling),
+        qkv_bias=block.self_attn.q_proj.bias is not None,
+        output_bias=block.self_attn.o_proj.bias is not None,
+        qk_norm=hasattr(block.self_attn, "q_norm"),
+    )
+    mlp = MlpShape(config.intermediate_size, bias=block.mlp.up_proj.bias is not None)
     return ModelConfig(
         family=config.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        layers=layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=block.self_attn.head_dim,
         context=config.max_position_embeddings,
         norm_eps=config.rms_norm_eps,
-        rope_theta=rope["rope_theta"],
-        rope_scaling=scaling,
+        blocks=(BlockShape(attention, mlp),) * layers,
         tied_embeddings=config.tie_word_embeddings,
-        qkv_bias=block.self_attn.q_proj.bias is not None,
-        output_bias=block.self_attn.o_proj.bias is not None,
-        mlp_bias=block.mlp.up_proj.bias is not None,
-        qk_norm=hasattr(block.self_attn, "q_norm"),
     )
 
 

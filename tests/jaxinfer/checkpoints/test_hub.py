@@ -228,7 +228,7 @@ def test_gguf_headers_are_read_without_weights_and_then_serve_offline(
     hub.offer(path.parent)
     hub.ranges = ranges
     planned, local = open_checkpoint(f"{REPO}:F32", weights=False), open_checkpoint(str(path))
-    assert described(planned) == described(local) and planned.config.rope_scaling
+    assert described(planned) == described(local) and planned.config.blocks[0].rope.scaling
     assert planned.metadata == local.metadata
     assert not hub.fetched and hub.ranged_bytes < 700_000 < sum(map(len, hub.files.values())) / 5
     assert not [record for record in caplog.records if record.levelname == "WARNING"]

@@ -41,7 +41,7 @@ def test_each_kind_of_layer_opens_whole(tmp_path, name):
     assert isinstance(model.mtp, Checkpoint) == (name == "qwen3_5")
     for key, part in {"model": model, "mtp": model.mtp}.items():
         if part is not None:
-            assert model_object(part.config) == manifest[key]
+            assert model_object(part.config, key) == manifest[key]
             for ours, tensor in part.tensors.items():
                 np.testing.assert_array_equal(part.read(ours), synthetic(ours, tensor.shape))
 

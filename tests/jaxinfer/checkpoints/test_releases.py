@@ -272,7 +272,7 @@ def test_mistral_in_nvfp4(tmp_path):
     files = {"params.json": fixture("Mistral-Small-4-119B-NVFP4.params")}
     checkpoint, stored = account(tmp_path, files, listed("Mistral-Small-4-119B-NVFP4"))
     assert checkpoint.notes == ("text only: skipping the vision tower (222 tensors)",)
-    assert checkpoint.config.latent.softmax_scale == pytest.approx(0.088388, abs=1e-6)
+    assert checkpoint.config.blocks[0].mixer.softmax_scale == pytest.approx(0.088388, abs=1e-6)
     assert_shipped_as(f"{MISTRAL}-NVFP4", checkpoint, stored)  # Whose shape is from config.json.
 
 

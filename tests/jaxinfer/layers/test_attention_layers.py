@@ -8,26 +8,24 @@ import numpy as np
 import pytest
 
 from jaxinfer.layers import rotary
-from jaxinfer.layers.attention import Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
-from jaxinfer.layers.shapes import LatentShape
-from jaxinfer.models.config import BlockShape, ModelConfig, YarnScaling
-from jaxinfer.models.decoder import Block, rotary_speeds
+from jaxinfer.layers.shapes import AttentionShape, LatentShape, Rope, YarnScaling
+from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.decoder import Block, place
 from pallas_kernels import PORTABLE, Experts, pack
 from tests.support.families import oracle
 from tests.support.kernels import error, f64
 
 TOKENS = 70
-config = functools.partial(ModelConfig, "any", 331, 96, 0, 1, 6, 2, context=512, norm_eps=1e-6)
+YARN = Rope(16, 1e4, YarnScaling(16.0, 4.0, 0.25, 32), interleaved=True)
+MIXERS = {
+    "qwen3_5": AttentionShape(6, 2, 32, Rope(8, 5e3), qk_norm=True, gated=True),
+    "nemotron_h": AttentionShape(6, 2, 32, None),
+    "mistral4": LatentShape(6, YARN, 56, 48, 24, 20, 40**-0.5, growth=0.1, growth_period=32),
+}
 CONFIGS = {
-    "qwen3_5": config(32, rope_theta=5e3, qk_norm=True, rotary_dims=8, attention_gate=True),
-    "nemotron_h": config(32, rope_theta=1e4, rotary_dims=0),
-    "mistral4": config(
-        40,
-        rope_theta=1e4,
-        rope_scaling=YarnScaling(16.0, 4.0, 0.25, 32),
-        latent=LatentShape(56, 48, 24, 16, 20, 40**-0.5, growth=0.1, growth_period=32),
-    ),
+    name: ModelConfig(name, 331, 96, 512, 1e-6, (BlockShape(mixer, None),))
+    for name, mixer in MIXERS.items()
 }
 
 
@@ -63,8 +61,7 @@ def layer_and_pool(name, dtype):
             return Experts(jax.vmap(held)(values))
         return held(values) if spec.is_matrix else values
 
-    shape = BlockShape("latent" if CONFIGS[name].latent else "attention", None)
-    layer = Block(provide, "block", shape, CONFIGS[name]).mixer
+    layer = Block(provide, "block", CONFIGS[name].blocks[0], CONFIGS[name]).mixer
     return layer, jnp.zeros_like(layer.state_type(Capacity(4, 1), Compute(PORTABLE, dtype)))
 
 
@@ -74,9 +71,8 @@ def forward(name, layer, pool, x, starts):
     compute = Compute(PORTABLE, x.dtype.name, prefill=x.shape[1] == 64)
     table = jnp.array([[2, 0], [1, 3]])[: len(x)]
     batch = Batch(jnp.zeros(x.shape[:2], int), starts, starts, table, compute)
-    speeds = rotary_speeds(CONFIGS[name])
-    rotation = None if speeds is None else rotary.rotation(batch.as_rows(batch.positions), speeds)
-    out, pool = layer(x.reshape(-1, 96), pool, batch, Placement(rotation, batch.places()))
+    placement = place(batch, CONFIGS[name]).of(MIXERS[name].rope)
+    out, pool = layer(x.reshape(-1, 96), pool, batch, placement)
     return out[0, : x.shape[1]], pool
 
 

@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.layers.attention import Attention, AttentionShape, Placement
+from jaxinfer.layers.attention import Attention, Placement
 from jaxinfer.layers.batch import Batch, Capacity, Compute
+from jaxinfer.layers.shapes import AttentionShape, Rope
 from pallas_kernels import PORTABLE, pack, total
 from tests.support.kernels import error, normal
 
@@ -25,8 +26,8 @@ def attend(kv_dtype, kv_scales):
 
     @jax.jit
     def forward(x):
-        shape = AttentionShape(SIZE, 1, 1, SIZE, False, False, False, 1e-6, kv_scales)
-        layer = Attention(provide, "attention", shape)
+        shape = AttentionShape(1, 1, SIZE, Rope(SIZE, 1e4))
+        layer = Attention(provide, "attention", SIZE, shape, 1e-6, kv_scales)
         compute = Compute(PORTABLE, "float32", kv_dtype=kv_dtype)
         zero = jnp.zeros(1, int)
         batch = Batch(jnp.zeros((1, TOKENS), int), zero, zero, zero[None], compute)

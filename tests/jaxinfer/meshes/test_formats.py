@@ -1,12 +1,11 @@
 """Packed weights and caches on a mesh, against one device. Ranks' edges fall inside blocks."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from compile_cache.key import derive_key
 from jaxinfer.conversion import convert
+from jaxinfer.layers.shapes import DeltaShape
 from jaxinfer.startup import planning
 from tests.support.families import write_family
 from tests.support.gguf_files import PACKED, write_gguf
@@ -78,8 +77,8 @@ def test_a_packed_cache(kv_dtype, check, tmp_path):
 @THOROUGH
 def test_the_order_of_heads_in_gguf_hybrids(check, tmp_path, monkeypatch):
     def tiled(asked, *others, plan=planning._plan):
-        delta = replace(asked.config.delta, tiled_heads=True)
-        return plan(asked._replace(config=replace(asked.config, delta=delta)), *others)
+        config = asked.config.replace_mixers(DeltaShape, tiled_heads=True)
+        return plan(asked._replace(config=config), *others)
 
     monkeypatch.setattr(planning, "_plan", tiled)
     folder = write_family(tmp_path, "qwen3_5", linear_num_key_heads=3, linear_num_value_heads=9)

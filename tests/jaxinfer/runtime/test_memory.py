@@ -8,6 +8,7 @@ import pytest
 from benchmarks import memory as benchmark
 from jaxinfer.checkpoints import shipped_config
 from jaxinfer.errors import OptionError
+from jaxinfer.layers.shapes import DeltaShape, LatentShape, MambaShape
 from jaxinfer.options import Options
 from jaxinfer.planning.plan import Asked, estimate_runtime
 from jaxinfer.service import Service, estimate_model
@@ -52,7 +53,7 @@ def test_an_h100_gets_the_kernels_arithmetic_wherever_it_is_planned():
 
 
 def test_only_the_kernels_pad_float_weights():
-    odd = dataclasses.replace(QWEN, layers=1, vocab_size=151936 - 100)
+    odd = dataclasses.replace(QWEN, blocks=QWEN.blocks[:1], vocab_size=151936 - 100)
     padding = estimate("h100", odd)["weight_bytes"] - estimate("a100-80gb", odd)["weight_bytes"]
     assert padding == 2 * 100 * 5120 * 2
     assert estimate("80GiB", odd)["kernels"] == "portable"
@@ -96,17 +97,15 @@ def test_a_step_counts_only_the_chosen_experts():
 @pytest.mark.parametrize(
     ("name", "part", "change", "reason"),
     [
-        ("Qwen3.5-27B", "delta", {"key_dims": 96}, "Gated DeltaNet heads of 128 x 128"),
-        ("NVIDIA-Nemotron-3.5-Bolt-74B-A9B-24GB", "mamba", {"head_dims": 80}, "Mamba heads"),
-        ("Mistral-Small-4-119B-2603", "latent", {"kv_rank": 96}, "the latent kernels take"),
+        ("Qwen3.5-27B", DeltaShape, {"key_dims": 96}, "Gated DeltaNet heads of 128 x 128"),
+        ("NVIDIA-Nemotron-3.5-Bolt-74B-A9B-24GB", MambaShape, {"head_dims": 80}, "Mamba heads"),
+        ("Mistral-Small-4-119B-2603", LatentShape, {"kv_rank": 96}, "the latent kernels take"),
     ],
 )
 def test_each_kind_of_layer_says_whether_the_kernels_suit_it(name, part, change, reason):
     config = shipped_config(name)
     assert estimate("h100", config)["kernels"] == "pallas"
-    odd = dataclasses.replace(
-        config, **{part: dataclasses.replace(getattr(config, part), **change)}
-    )
+    odd = config.replace_mixers(part, **change)
     report = estimate("h100", odd)
     assert report["kernels"] == "mixed" and reason in report["path"]
 

@@ -9,12 +9,14 @@ import pytest
 from compile_cache import CompileCache
 from jaxinfer.checkpoints import shipped_config
 from jaxinfer.errors import OptionError
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.layers.shapes import AttentionShape, MlpShape, Rope
+from jaxinfer.models.config import BlockShape, ModelConfig
 from jaxinfer.options import Options
 from jaxinfer.planning.plan import Asked, plan_runtime
 from jaxinfer.runtime.profiling import idle_share
 
-TINY = ModelConfig("qwen3", 384, 128, 256, 2, 4, 2, 64, 1024, 1e-6, 1e4, qk_norm=True)
+ATTENTION = AttentionShape(4, 2, 64, Rope(64, 1e4), qk_norm=True)
+TINY = ModelConfig("qwen3", 384, 128, 1024, 1e-6, (BlockShape(ATTENTION, MlpShape(256)),) * 2)
 PAGE_BYTES = 2 * 2 * 2 * 64 * 64 * 2
 
 
@@ -43,7 +45,7 @@ def test_a_steps_scratch_does_not_grow_with_the_pool(tmp_path, kv_dtype):
 def test_a_cpu_expands_packed_weights_at_load_if_they_fit_and_else_a_few_at_a_time(
     tmp_path, monkeypatch
 ):
-    config = dataclasses.replace(TINY, layers=12, mlp_size=2048)
+    config = dataclasses.replace(TINY, blocks=(BlockShape(ATTENTION, MlpShape(2048)),) * 12)
     roomy = plan(config, quant="q4_0", max_batch=1)
     assert "q4_0 weights expanded to bfloat16 for speed" in roomy.summary()
     size, memory = roomy.info()["weight_bytes"], roomy.sizing.memory

@@ -18,8 +18,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 from jaxinfer.checkpoints import configs_folder
 from jaxinfer.checkpoints.drafters import open_drafter, shipped_drafter
 from jaxinfer.errors import CheckpointError
+from jaxinfer.layers import rotary
 from jaxinfer.models.block_config import Mask
-from jaxinfer.models.decoder import rotary_speeds
 from jaxinfer.speculation.blocks import BlockDrafter
 from jaxinfer.speculation.drafter import Tables
 from tests.jaxinfer.checkpoints.test_hub import REPO, hub  # noqa: F401
@@ -112,7 +112,7 @@ def test_yarn_is_transformers(extra, tmp_path):
     raw = shipped(DSPARK)
     raw["rope_scaling"] |= extra
     ours, theirs = parsed(tmp_path, raw), Qwen3RotaryEmbedding(Qwen3Config(**raw))
-    np.testing.assert_allclose(rotary_speeds(ours.body), theirs.inv_freq, rtol=1e-6)
+    np.testing.assert_allclose(rotary.speeds_of(ours.attention.rope), theirs.inv_freq, rtol=1e-6)
     assert ours.rotation_gain == pytest.approx(theirs.attention_scaling) != 1
 
 

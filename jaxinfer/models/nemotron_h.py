@@ -4,20 +4,22 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jaxinfer.checkpoints.families.family import (
-    Family,
-    Head,
-    Spelling,
+from jaxinfer.layers.shapes import AttentionShape, MambaShape, MlpShape, MoeShape
+from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.parsing import gguf, hf
+from jaxinfer.models.parsing.family import Family, GgufArchitecture, Head, TensorNames, head_roots
+from jaxinfer.models.parsing.gguf import Keys
+from jaxinfer.models.parsing.settings import (
+    Refused,
     Values,
-    common_fields,
-    experts,
-    head_roots,
+    count,
+    flag,
     list_of,
+    positive,
     require,
 )
-from jaxinfer.checkpoints.settings import Refused, count, flag, positive
-from jaxinfer.layers.shapes import MambaShape, MlpShape, MoeShape
-from jaxinfer.models.config import BlockShape, ModelConfig
+
+# Hugging Face
 
 # What transformers assumes for a key that is absent.
 _DEFAULTS = {
@@ -35,7 +37,7 @@ _KINDS = {
 }
 _LAYOUT_KEYS = ("layers_block_type", "hybrid_override_pattern", "block_configs")
 _BLOCK_KEYS = ("block_type", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")
-_SPELLING = Spelling(
+_NAMES = TensorNames(
     roots={
         outer + inner: outer + "lm_head"
         for outer in ("", "language_model.")
@@ -51,8 +53,8 @@ _SPELLING = Spelling(
     },
     vision=("vision_model.", "mlp1.", "vision_projector."),
 )
-_HEAD_SPELLING = replace(
-    _SPELLING,
+_HEAD_NAMES = replace(
+    _NAMES,
     roots=head_roots("", "language_model."),
     top={"embed_tokens": "embeddings", "norm": "layers.1.final_layernorm"},
     extra={
@@ -63,7 +65,7 @@ _HEAD_SPELLING = replace(
 )
 
 
-def parse(raw: Values) -> ModelConfig:
+def from_hf(raw: Values) -> ModelConfig:
     values = {**_DEFAULTS, **raw}
     require(values, "mamba_hidden_act", "silu", "swish")
     require(values, "mlp_hidden_act", "relu2")
@@ -71,26 +73,17 @@ def parse(raw: Values) -> ModelConfig:
         require(values, key, False)
     # JSON has no infinity, so it is written as a bare word or as an object.
     require(values, "time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
-    common, blocks = common_fields(values, "layer_norm_epsilon"), _blocks(values)
-    if count(values, "sliding_window", if_null=common["context"]) < common["context"]:
+    config = hf.model("nemotron_h", values, _blocks(values), "layer_norm_epsilon")
+    if count(values, "sliding_window", if_null=config.context) < config.context:
         raise Refused(f"sliding_window {values['sliding_window']} is not supported")
-    return ModelConfig(
-        family="nemotron_h",
-        **common,
-        mlp_size=0,
-        layers=len(blocks),
-        rope_theta=10000.0,  # Nothing rotates, whatever the file says.
-        rotary_dims=0,
-        varied_blocks=blocks,
-        mamba=_mamba(values),
-    )
+    return config
 
 
 def _head_blocks(raw: Values) -> tuple[BlockShape, ...]:
     given = [key for name in _LAYOUT_KEYS if raw.get(key := f"mtp_{name}")]
     usual = {} if given else {"mtp_hybrid_override_pattern": "*E"}  # As transformers assumes.
     blocks = _blocks({**_DEFAULTS, **raw, **usual}, "mtp_")
-    if [block.mixer for block in blocks] != ["attention", None]:
+    if [type(block.mixer) for block in blocks] != [AttentionShape, type(None)]:
         raise Refused(
             f"{given[0]} {raw[given[0]]!r} is not supported; "
             "only attention and then one block of experts or an MLP is"
@@ -129,13 +122,14 @@ def _block(kind: str, values: Values) -> BlockShape:
         return BlockShape(None, _moe(values))
     if kind == "mlp":
         return BlockShape(None, MlpShape(count(values, "intermediate_size"), gated=False))
-    return BlockShape("mamba" if kind == "mamba" else "attention", None)
+    # Nothing rotates, whatever the file says.
+    return BlockShape(_mamba(values) if kind == "mamba" else hf.attention(values), None)
 
 
 def _moe(values: Values) -> MoeShape:
     require(values, "scoring_func", "sigmoid")
     require(values, "n_shared_experts", 1)
-    return experts(
+    return hf.experts(
         values,
         "n_routed_experts",
         gated=False,
@@ -157,12 +151,95 @@ def _mamba(values: Values) -> MambaShape:
     return MambaShape(heads, head_dims, state_size, groups, taps, flag(values, "use_conv_bias"))
 
 
-_ARCHITECTURES = (
-    "NemotronHForCausalLM",
-    "NemotronHPuzzleForCausalLM",
-    "NemotronH_Omni_Reasoning_V3",
-)
-_HEAD = Head("num_nextn_predict_layers", _head_blocks, _HEAD_SPELLING)
-FAMILIES = dict.fromkeys(
-    ("nemotron_h", "nemotron_h_puzzle"), Family(_ARCHITECTURES, parse, _SPELLING, _HEAD)
+# GGUF
+
+
+def from_gguf(keys: Keys) -> ModelConfig:
+    """The converter copies rope settings, which this family does not use."""
+    attention, kv_heads = _gguf_attention(keys), keys.each_layer("attention.head_count_kv")
+    widths = keys.each_layer("feed_forward_length")
+    blocks = tuple(
+        BlockShape(attention, None) if heads else _gguf_block(keys, layer, width)
+        for layer, (heads, width) in enumerate(zip(kv_heads, widths, strict=True))
+    )
+    eps = "attention.layer_norm_rms_epsilon"
+    return gguf.model(
+        "nemotron_h", keys, blocks, eps if eps in keys else "attention.layer_norm_epsilon"
+    )
+
+
+def _gguf_head_blocks(keys: Keys, trunk: ModelConfig) -> tuple[BlockShape, ...]:
+    """The converter folds its attention and its experts into one block."""
+    name, mixer = "attention.head_count_kv", _gguf_attention(keys)
+    if (heads := keys.each_block(name)[trunk.layers]) != mixer.kv_heads:
+        raise Refused(f"{keys.key(name)} is {heads} for the head, and {mixer.kv_heads} elsewhere")
+    return BlockShape(mixer, None), BlockShape(None, _gguf_moe(keys, trunk.layers))
+
+
+def _gguf_attention(keys: Keys) -> AttentionShape:
+    name = "attention.head_count_kv"
+    if len(counts := sorted(set(keys.each_layer(name)) - {0})) > 1:
+        raise Refused(f"{keys.key(name)} must be the same in all attention layers, not {counts}")
+    return gguf.attention(keys, max(counts, default=1))
+
+
+def _gguf_block(keys: Keys, layer: int, width: int) -> BlockShape:
+    up = f"blk.{layer}.ffn_up"
+    if width and keys.count("expert_count", 0, least=0):
+        return BlockShape(None, _gguf_moe(keys, layer))
+    # Once a config mentions experts, the converter gives a plain MLP a width of 0.
+    if width or keys.stores(f"{up}.weight"):
+        size = width or keys.rows(f"{up}.weight")
+        return BlockShape(None, MlpShape(size, gated=False, bias=keys.stores(f"{up}.bias")))
+    return BlockShape(_gguf_mamba(keys), None)
+
+
+def _gguf_moe(keys: Keys, layer: int) -> MoeShape:
+    """A pruned model's layers differ, and only the router's height gives each one's count."""
+    router = f"blk.{layer}.ffn_gate_inp.weight"
+    if (experts := keys.rows(router)) > (most := keys.count("expert_count")):
+        key = keys.key("expert_count")
+        raise Refused(f"tensor {router!r} has {experts} rows, but {key} is {most}")
+    if not (size := keys.each_block("expert_feed_forward_length")[layer]):
+        raise Refused(f"{keys.key('expert_feed_forward_length')} is 0 for block {layer}")
+    return gguf.mixture(
+        keys,
+        "sigmoid",
+        normalise=False,
+        experts=experts,
+        chosen=keys.each_block("expert_used_count")[layer],
+        size=size,
+        gated=False,
+        choice_bias=True,
+        shared_size=keys.count("expert_shared_feed_forward_length"),
+        latent_size=keys.count("moe_latent_size", 0, least=0),
+    )
+
+
+def _gguf_mamba(keys: Keys) -> MambaShape:
+    heads, groups = keys.count("ssm.time_step_rank"), keys.count("ssm.group_count")
+    keys.divides("ssm.group_count", groups, "ssm.time_step_rank")
+    keys.divides("ssm.time_step_rank", heads, "ssm.inner_size")
+    return MambaShape(
+        heads=heads,
+        head_dims=keys.count("ssm.inner_size") // heads,
+        state_size=keys.count("ssm.state_size"),
+        groups=groups,
+        conv_taps=keys.count("ssm.conv_kernel"),
+        conv_bias=keys.any_layer_stores("ssm_conv1d.bias"),
+    )
+
+
+_GGUF = GgufArchitecture(from_gguf, "attn_norm", interleaved=True)
+FAMILIES = (
+    Family(
+        "nemotron_h",
+        ("NemotronHForCausalLM", "NemotronHPuzzleForCausalLM", "NemotronH_Omni_Reasoning_V3"),
+        from_hf,
+        _NAMES,
+        Head("num_nextn_predict_layers", _head_blocks, _HEAD_NAMES),
+        aliases=("nemotron_h_puzzle",),
+        wrappers={"nemotron_h_omni": "llm_config"},
+        gguf={"nemotron_h": _GGUF, "nemotron_h_moe": replace(_GGUF, head=_gguf_head_blocks)},
+    ),
 )

@@ -1,0 +1,1 @@
+"""What the families' files are written with."""

@@ -1,0 +1,173 @@
+"""Qwen3.5, 3.6 and 3.8: Gated DeltaNet and gated attention, with MLPs or experts."""
+
+from dataclasses import replace
+
+from jaxinfer.layers.shapes import AttentionShape, DeltaShape, MlpShape, MoeShape, Rope
+from jaxinfer.models.config import BlockShape, ModelConfig
+from jaxinfer.models.parsing import gguf, hf
+from jaxinfer.models.parsing.family import Family, GgufArchitecture, Head, TensorNames, head_roots
+from jaxinfer.models.parsing.gguf import Keys
+from jaxinfer.models.parsing.settings import (
+    Refused,
+    Values,
+    count,
+    flag,
+    list_of,
+    positive,
+    require,
+)
+
+# Hugging Face
+
+# What transformers assumes for a key that is absent.
+_DEFAULTS = {
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+}
+_NAMES = TensorNames(
+    roots={
+        "model.language_model.": "lm_head",
+        "model.": "lm_head",
+        "language_model.model.": "language_model.lm_head",
+    },
+    layer={"linear_attn.A": "linear_attn.A_log"},
+    # All but the norm inside Gated DeltaNet.
+    centred_norms=("layernorm.weight", "q_norm.weight", "k_norm.weight", "model.norm.weight"),
+    vision=("model.visual.", "visual.", "model.language_model.visual."),
+)
+_HEAD_NAMES = TensorNames(
+    roots=head_roots("", "language_model.", *_NAMES.roots),
+    centred_norms=("norm.weight",),
+    extra={
+        "embedding_norm": "pre_fc_norm_embedding",
+        "hidden_norm": "pre_fc_norm_hidden",
+        "fc": "fc",
+    },
+)
+
+
+def from_hf(raw: Values) -> ModelConfig:
+    values = {**_DEFAULTS, **raw}
+    require(values, "hidden_act", "silu", "swish")
+    require(values, "output_gate_type", "swish", "silu")  # DeltaNet's gate, not attention's.
+    require(values, "attn_output_gate", True)
+    attention, delta, mlp = _attention(values), _delta(values), _mlp(values)
+    blocks = tuple(BlockShape(attention if full else delta, mlp) for full in _full(values))
+    return hf.model("qwen3_5_moe" if isinstance(mlp, MoeShape) else "qwen3_5", values, blocks)
+
+
+def _head_blocks(raw: Values) -> tuple[BlockShape, ...]:
+    values = {**_DEFAULTS, **raw}
+    return (BlockShape(_attention(values), _mlp(values)),)
+
+
+def _attention(values: Values) -> AttentionShape:
+    """For text the three axes of M-RoPE are equal, so its keys change nothing."""
+    rope, bias = hf.rope_settings(values, "default"), flag(values, "attention_bias")
+    mixer = hf.attention(values, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True)
+    dims = int(mixer.head_dim * positive(rope, "partial_rotary_factor"))
+    if dims % 2 or not 0 < dims <= mixer.head_dim:
+        raise Refused(f"partial_rotary_factor must select pairs of a head, not {dims} values")
+    return replace(mixer, rope=Rope(dims, positive(rope, "rope_theta")))
+
+
+def _full(values: Values) -> list[bool]:
+    """Whether each layer has attention."""
+    layers, kinds = hf.layer_count(values), list_of(values, "layer_types")
+    if not kinds:
+        return [(i + 1) % count(values, "full_attention_interval") == 0 for i in range(layers)]
+    if unknown := [kind for kind in kinds if kind not in ("full_attention", "linear_attention")]:
+        raise Refused(f"layer type {unknown[0]!r} is not supported")
+    if len(kinds) != layers:
+        raise Refused(f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}")
+    return [kind == "full_attention" for kind in kinds]
+
+
+def _mlp(values: Values) -> MlpShape | MoeShape:
+    if "moe" not in values["model_type"]:
+        return MlpShape(count(values, "intermediate_size"))
+    require(values, "norm_topk_prob", True)
+    shared = count(values, "shared_expert_intermediate_size")
+    return hf.experts(values, "num_experts", shared_size=shared, shared_gate=True)
+
+
+def _delta(values: Values) -> DeltaShape:
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    key_heads, value_heads, key_dims, value_dims, taps = (
+        count(values, f"linear_{k}") for k in keys
+    )
+    if value_heads % key_heads:
+        raise Refused("linear_num_key_heads must divide linear_num_value_heads")
+    return DeltaShape(key_heads, value_heads, key_dims, value_dims, taps)
+
+
+# GGUF
+
+
+def dense_from_gguf(keys: Keys) -> ModelConfig:
+    keys.allow({"expert_count": (0,)})
+    return _from_gguf("qwen3_5", keys, MlpShape(keys.count("feed_forward_length")))
+
+
+def moe_from_gguf(keys: Keys) -> ModelConfig:
+    shared = keys.count("expert_shared_feed_forward_length")
+    moe = gguf.mixture(keys, "softmax", normalise=True, shared_size=shared, shared_gate=True)
+    return _from_gguf("qwen3_5_moe", keys, moe)
+
+
+def _from_gguf(family: str, keys: Keys, mlp: MlpShape | MoeShape) -> ModelConfig:
+    if "attention.recurrent_layers" in keys:
+        recurrent = keys.each_layer("attention.recurrent_layers")
+    else:
+        interval = keys.count("full_attention_interval", 4)
+        recurrent = [(layer + 1) % interval for layer in range(keys.layers)]
+    attention, delta = _gguf_attention(keys), _gguf_delta(keys)
+    blocks = tuple(BlockShape(delta if each else attention, mlp) for each in recurrent)
+    return gguf.model(family, keys, blocks)
+
+
+def _gguf_head_blocks(keys: Keys, trunk: ModelConfig) -> tuple[BlockShape, ...]:
+    return (BlockShape(_gguf_attention(keys), trunk.blocks[-1].mlp),)
+
+
+def _gguf_attention(keys: Keys) -> AttentionShape:
+    """`rope.dimension_sections` is not read: text has one position on all three axes."""
+    keys.allow(gguf.PLAIN_ROPE)
+    mixer = gguf.attention(keys, qk_norm=True, gated=True)
+    return replace(mixer, rope=gguf.rope(keys, mixer.head_dim))
+
+
+def _gguf_delta(keys: Keys) -> DeltaShape:
+    key_heads, value_heads = keys.count("ssm.group_count"), keys.count("ssm.time_step_rank")
+    keys.divides("ssm.group_count", key_heads, "ssm.time_step_rank")
+    keys.divides("ssm.time_step_rank", value_heads, "ssm.inner_size")
+    return DeltaShape(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dims=keys.count("ssm.state_size"),
+        value_dims=keys.count("ssm.inner_size") // value_heads,
+        conv_taps=keys.count("ssm.conv_kernel"),
+        tiled_heads=1 < key_heads < value_heads,  # Otherwise the two orders are one.
+    )
+
+
+_HEAD = Head("mtp_num_hidden_layers", _head_blocks, _HEAD_NAMES, "mtp_use_dedicated_embeddings")
+FAMILIES = tuple(
+    Family(
+        name,
+        (f"{stem}ForCausalLM", f"{stem}ForConditionalGeneration"),
+        from_hf,
+        _NAMES,
+        _HEAD,
+        aliases=(f"{name}_text",),
+        wrappers={name: "text_config"},
+        gguf={in_gguf: GgufArchitecture(parse, "post_attention_norm", head=_gguf_head_blocks)},
+    )
+    for name, stem, in_gguf, parse in (
+        ("qwen3_5", "Qwen3_5", "qwen35", dense_from_gguf),
+        ("qwen3_5_moe", "Qwen3_5Moe", "qwen35moe", moe_from_gguf),
+    )
+)
