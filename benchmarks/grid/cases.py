@@ -69,6 +69,9 @@ CASES = {
         "NVIDIA-Nemotron-3.5-Bolt-74B-A9B-24GB-LiLiCorr",
         k=7,
     ),
+    "mistral": Case(
+        _config("mistral", 131072, 5120, 14336, 32, 8) | {"sliding_window": None}, "ngram"
+    ),
     "mistral4": Case("Mistral-Small-4-119B-2603-NVFP4", "ngram"),
     "nemotron_nano": Case(NEMOTRON_NANO, "ngram", mixed=True),
     "odd_heads": Case(_ODD_HEADS, "ngram", mixed=True),

@@ -17,6 +17,7 @@ from jaxinfer.layers.shapes import DeltaShape, LatentShape
 from jaxinfer.startup.planning import tokenizer_of
 from jaxinfer.weights.layout import outline
 from tests.support import llama_cpp
+from tests.support.checkpoints import write_tiny
 from tests.support.families import oracle
 from tests.support.gguf_files import rewrite
 from tests.support.llama_cpp import CASES
@@ -32,7 +33,8 @@ def root(tmp_path_factory, smollm):
     root = tmp_path_factory.mktemp("llama-cpp")
     for name, case in CASES.items():
         llama_cpp.write_source(root / name, case, smollm)
-    llama_cpp.convert(root, CASES)
+    write_tiny(root / "mistral", "mistral")
+    llama_cpp.convert(root, CASES | {"mistral": llama_cpp.Case("mistral", "llama")})
     return root
 
 
@@ -187,6 +189,15 @@ def check_against(model, path):
 
 def test_tiled_heads_agree_with_transformers(root):
     check_against(oracle("qwen3_5", **CASES["qwen3_5"].options), root / "qwen3_5.gguf")
+
+
+def test_mistral_is_stored_as_llama_and_agrees_with_transformers(root):
+    assert checked(root / "mistral.gguf").metadata["general.architecture"] == "llama"
+    theirs = transformers.MistralForCausalLM.from_pretrained(root / "mistral")
+    with torch.no_grad():
+        want = theirs(torch.tensor([PROMPT])).logits[0].numpy()
+    with LLM(root / "mistral.gguf", dtype="float32", max_batch=1, max_context=128) as llm:
+        np.testing.assert_allclose(llm.logits(PROMPT), want, rtol=0, atol=1e-4)
 
 
 def test_q4_k_m_agrees_with_transformers_on_llama_cpps_dequantised_weights(root):

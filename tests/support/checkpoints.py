@@ -6,7 +6,6 @@ import string
 from pathlib import Path
 from typing import Any
 
-FAMILIES = ("llama", "llama3", "qwen2", "qwen3")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # Ids 0, 1 and 2.
 EOS_ID = 2
 CHAT_TEMPLATE = (
@@ -43,7 +42,9 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama3": {"model_type": "llama", "rope_parameters": _LLAMA3_ROPE},
     "qwen2": {"model_type": "qwen2", "rope_theta": 50000.0},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "rope_theta": 1e6},
+    "mistral": {"model_type": "mistral", "head_dim": 24, "sliding_window": None},
 }
+FAMILIES = tuple(_BY_FAMILY)
 
 
 def write_tiny(

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.errors import CheckpointError, OptionError
-from tests.support.checkpoints import FAMILIES, write_tiny
+from tests.support.checkpoints import write_tiny
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 INDEX = "model.safetensors.index.json"
@@ -62,7 +62,14 @@ def shapes(folder):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "shards"),
-    list(zip(FAMILIES, ["float32", "bfloat16", "float16", "bfloat16"], [1, 1, 2, 3], strict=True)),
+    list(
+        zip(
+            ["llama", "llama3", "qwen2", "qwen3"],
+            ["float32", "bfloat16", "float16", "bfloat16"],
+            [1, 1, 2, 3],
+            strict=True,
+        )
+    ),
 )
 def test_tensors_equal_those_that_transformers_loads(tmp_path, family, dtype, shards):
     checkpoint = open_checkpoint(str(write_tiny(tmp_path, family, dtype=dtype, shards=shards)))

@@ -80,6 +80,7 @@ def test_a_config_reads_as_in_transformers(family, raw):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"use_sliding_window": True}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
+        ({"model_type": "mistral"}, "sliding_window 4096"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"num_hidden_layers": 60_000}, "num_hidden_layers"),
@@ -102,6 +103,12 @@ def test_a_window_that_no_layer_uses_is_accepted(raw):
     raw = {"model_type": "qwen2", "sliding_window": 128, **raw}
     assert set(transformers.AutoConfig.for_model(**raw).layer_types) == {"full_attention"}
     assert parse_config(raw, Path("config.json")).family == "qwen2"
+
+
+@pytest.mark.parametrize("raw", [{"sliding_window": None}, {"max_position_embeddings": 4096}])
+def test_mistral_with_no_window_that_applies_reads_as_in_transformers(raw):
+    raw = {"model_type": "mistral", "attention_bias": True, **raw}
+    assert parse_config(raw, Path("config.json")) == as_transformers_builds_it(raw)
 
 
 def test_shipped_configs():
