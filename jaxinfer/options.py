@@ -12,6 +12,7 @@ from jaxinfer import checks
 from jaxinfer.checks import Invalid, show
 from jaxinfer.engine.runner import MAX_DRAFTS
 from jaxinfer.errors import OptionError
+from jaxinfer.layers.formats import QUANTS
 from jaxinfer.mesh_shape import MeshShape
 
 _WITH_DRAFT = ("draft", "dflash", "dspark", "lilicorr")
@@ -35,7 +36,7 @@ def _one_of(*choices: str) -> Callable[[object], str]:
 
 def _quant(value: object) -> str | None:
     # Flags and TOML have no None, and need a way to undo a recipe's choice.
-    name = _one_of("none", "q8_0", "q4_0", "fp8", "nvfp4", "bfp8", "bfp4")(value)
+    name = _one_of("none", *QUANTS)(value)
     return None if name == "none" else name
 
 

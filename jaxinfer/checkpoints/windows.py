@@ -12,12 +12,13 @@ from functools import partial
 import gguf
 import numpy as np
 
-from jaxinfer.checkpoints.converted.tensors import ConvertedTensor, array_types, column_step
+from jaxinfer.checkpoints.converted.tensors import ConvertedTensor, array_types
 from jaxinfer.checkpoints.files import open_file
 from jaxinfer.checkpoints.gguf.tensors import GgufTensor
 from jaxinfer.checkpoints.safetensors.scaled_tensors import FP8_CELL, Fp8Tensor, Nvfp4Tensor
 from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes, row_pieces, truncated
 from jaxinfer.checkpoints.views import DecodedRows, Joined, row_slice
+from jaxinfer.layers.formats import block_of
 
 Arrays = tuple[np.ndarray, ...]
 Cut = tuple[slice, ...]  # Of one array: its rows, and its columns if it has any.
@@ -32,7 +33,7 @@ def read_window(tensor: StoredTensor, rows: slice, columns: slice) -> Arrays:
     if not _size(rows):
         return tuple(np.empty(*kind) for kind in array_types(tensor.encoding, (0, _size(columns))))
     if not _size(columns):  # The rows still have their gains.
-        first = slice(0, min(column_step(tensor.encoding), tensor.shape[1]))
+        first = slice(0, min(block_of(tensor.encoding)[1], tensor.shape[1]))
         return tuple(a[:, :0].copy() if a.ndim > 1 else a for a in _encoded(tensor, rows, first))
     return _encoded(tensor, rows, columns)
 
@@ -41,7 +42,7 @@ def _check(tensor: StoredTensor, rows: slice, columns: slice) -> None:
     what = f"{tensor.name!r}, {tensor.encoding} {list(tensor.shape)},"
     if len(tensor.shape) != 2:
         raise ValueError(f"{what} is not a matrix")
-    steps = FP8_CELL[0] if tensor.encoding == "fp8_block" else 1, column_step(tensor.encoding)
+    steps = block_of(tensor.encoding)
     axes = zip(("rows", "columns"), (rows, columns), tensor.shape, steps, strict=True)
     for axis, run, size, step in axes:
         edges = run.start, run.stop

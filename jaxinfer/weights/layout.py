@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.layers.cuts import Cut, Span, in_blocks
+from jaxinfer.layers.formats import FORMATS, block_of
 from jaxinfer.layers.linear import Widened
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.layers.split import ONE, Split
@@ -21,11 +22,11 @@ from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.weights.mesh import AnyMesh, own_shape, placed
 from jaxinfer.weights.models import DRAFTER, Models, build_models
 from jaxinfer.weights.packing import FLOATS, Packing, Source, format_under
-from jaxinfer.weights.shards import Window, block_of
+from jaxinfer.weights.shards import Window
 from pallas_kernels import Target, choose_matmul, stack
 
 # On the kernels, a head in one of these formats gets a second copy for drafting, in the last.
-_WIDE, _COARSE = (*FLOATS, "q8_0", "fp8", "fp8_block", "bfp8"), "q4_0"
+_WIDE, _COARSE = (*FLOATS, *(name for name, one in FORMATS.items() if one.bits == 8)), "q4_0"
 
 
 class Outline(NamedTuple):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.layers.formats import FORMATS
 from jaxinfer.layers.split import AXES
 from pallas_kernels import Experts, Matrix, Target, decode, encoded_types, pack, repack
 from pallas_kernels.formats.encodings import FLOATS
@@ -17,12 +18,10 @@ from pallas_kernels.quantize import quantize, row_peaks
 
 Arrays = tuple[jax.Array, ...]  # A matrix in some encoding.
 
-_VARIANTS = {"fp8_block": "fp8", "nvfp4_ggml": "nvfp4"}  # Only their scales' arrangement differs.
-
 
 def format_under(quant: str, encoding: str) -> str:
     """What `quant` makes of a matrix. One that has those numbers already keeps them."""
-    return encoding if _VARIANTS.get(encoding) == quant else quant
+    return encoding if encoding in FORMATS and FORMATS[encoding].quant == quant else quant
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxinfer.layers.cuts import ABSENT, Cut
+from jaxinfer.layers.formats import block_of
 from pallas_kernels.formats.encodings import ENCODINGS, FLOATS, Part
 
 Arrays = tuple[np.ndarray, ...]
 Read = Callable[[slice, slice], Arrays]  # Rows and columns of a matrix.
-
-
-def block_of(*formats: str) -> tuple[int, int]:
-    """The rows and columns that none of these formats can be cut within."""
-    parts = [part for format in formats for part in _parts(format)]
-    return max(part.rows for part in parts), max(part.columns for part in parts)
 
 
 @dataclass(frozen=True)

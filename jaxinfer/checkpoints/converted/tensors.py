@@ -16,30 +16,12 @@ import numpy as np
 from jaxinfer.checkpoints.files import open_file, size_of
 from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes
 from jaxinfer.errors import CheckpointError
+from jaxinfer.layers.formats import FORMATS, block_of
 from jaxinfer.models.parsing.settings import Refused
 
 SPAN = 1 << 22  # Bytes under one checksum.
 
 _FLOATS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
-# The format's own table, so that no change to a kernel can change what a folder means.
-# For each uint8 array of an encoding: the values and the bytes in one block of a row.
-_BLOCKS: dict[str, list[tuple[int, int]]] = {
-    "q4_0": [(32, 18)],
-    "q4_1": [(32, 20)],
-    "q5_0": [(32, 22)],
-    "q5_1": [(32, 24)],
-    "q8_0": [(32, 34)],
-    "q4_k": [(256, 144)],
-    "q5_k": [(256, 176)],
-    "q6_k": [(256, 210)],
-    "iq2_xxs": [(256, 66)],
-    "fp8": [(1, 1)],
-    "fp8_block": [(1, 1)],
-    "nvfp4": [(16, 8), (16, 1)],
-    "nvfp4_ggml": [(64, 36)],
-    "bfp8": [(16, 16), (16, 1)],
-    "bfp4": [(16, 8), (16, 1)],
-}
 
 ArrayType = tuple[tuple[int, ...], np.dtype]
 
@@ -47,24 +29,16 @@ ArrayType = tuple[tuple[int, ...], np.dtype]
 def array_types(encoding: str, shape: tuple[int, ...]) -> list[ArrayType]:
     if encoding in _FLOATS:
         return [(shape, np.dtype(_FLOATS[encoding]))]
-    if encoding not in _BLOCKS:
+    if encoding not in FORMATS:
         raise Refused(f"has the encoding {encoding!r}, which needs a newer jaxinfer")
-    if len(shape) != 2 or (encoding == "fp8_block" and shape[0] % 8):
+    if len(shape) != 2 or shape[0] % block_of(encoding)[0]:
         raise Refused(f"has shape {list(shape)}, which {encoding} cannot hold")
-    (n, k), scale = shape, np.dtype(np.float32)
+    (n, k), format = shape, FORMATS[encoding]
     types: list[ArrayType] = [
-        ((n, -(-k // values) * size), np.dtype(np.uint8)) for values, size in _BLOCKS[encoding]
+        ((n // array.rows, -(-k // array.columns) * array.size), np.dtype(array.dtype))
+        for array in format.arrays
     ]
-    if encoding == "fp8_block":
-        return [*types, ((n // 8, -(-k // 32)), scale)]
-    return [*types, ((n,), scale)] if encoding in ("fp8", "nvfp4", "nvfp4_ggml") else types
-
-
-def column_step(encoding: str) -> int:
-    """The columns that a row's arrays can only hold together."""
-    if encoding == "fp8_block":
-        return 32
-    return max(values for values, _ in _BLOCKS.get(encoding, [(1, 1)]))
+    return [*types, ((n,), np.dtype(np.float32))] if format.row_scale else types
 
 
 def checksums(array: np.ndarray) -> list[int]:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxinfer.checkpoints.tensors import StoredTensor, read_bytes, row_pieces
+from jaxinfer.layers.formats import FORMATS
 
 FLOAT_TYPES: dict[gguf.GGMLQuantizationType, np.dtype] = {
     gguf.GGMLQuantizationType.BF16: np.dtype(ml_dtypes.bfloat16),
@@ -16,8 +17,7 @@ FLOAT_TYPES: dict[gguf.GGMLQuantizationType, np.dtype] = {
     gguf.GGMLQuantizationType.F32: np.dtype(np.float32),
     gguf.GGMLQuantizationType.F64: np.dtype(np.float64),
 }
-_SAME_NAME = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ2_XXS")
-_ENCODINGS = {name: name.lower() for name in _SAME_NAME} | {"NVFP4": "nvfp4_ggml"}
+_ENCODINGS = {format.ggml: name for name, format in FORMATS.items() if format.ggml}
 
 
 @dataclass(frozen=True)

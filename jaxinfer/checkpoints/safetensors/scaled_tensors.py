@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from jaxinfer.checkpoints.tensors import StoredTensor, row_pieces
+from jaxinfer.layers.formats import block_of
 
 NVFP4_BLOCK = 16
-FP8_CELL = (8, 32)  # The rows and columns that one scale of the fp8_block encoding covers.
+FP8_CELL = block_of("fp8_block")  # The rows and columns that one scale covers.
 
 _E4M3_NAN = 0x7F  # With either sign.
 _E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxinfer.layers.cuts import ABSENT, by_groups, in_blocks, places_in
+from jaxinfer.layers.formats import block_of
 from jaxinfer.layers.split import Split
-from jaxinfer.weights.shards import Window, block_of, cut_out
+from jaxinfer.weights.shards import Window, cut_out
 from pallas_kernels import decode, random_encoded
 from pallas_kernels.formats.encodings import ENCODINGS
 
