@@ -209,4 +209,4 @@ def test_the_references_take_what_the_kernels_give(name, kv_dtype, monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_mixed_model_agrees_with_the_portable_path(name, kv_dtype):
     got, want = (logits_of(MODELS[name][0], one, kv_dtype) for one in (KERNEL, ops.PORTABLE))
-    assert error(got, want) < 0.05
+    assert error(got, want) < 0.02  # A few roundings to bfloat16.
