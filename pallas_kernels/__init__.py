@@ -10,7 +10,7 @@ sums, H query heads, J key/value heads, D head size, P pages, E experts.
 
 from pallas_kernels.arrays import rounded, spread
 from pallas_kernels.attention import choose_paged_attention, paged_attention
-from pallas_kernels.attention.sight import CAUSAL, Sight
+from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.experts import mix_experts
 from pallas_kernels.formats.encodings import encoded_types
 from pallas_kernels.formats.random import random_encoded
@@ -45,6 +45,7 @@ __all__ = [
     "KV_FORMATS",
     "PAGE_SIZE",
     "PORTABLE",
+    "AttentionMask",
     "Choice",
     "Experts",
     "Matrix",
@@ -54,7 +55,6 @@ __all__ = [
     "RecurrentWeights",
     "Routing",
     "Runs",
-    "Sight",
     "Target",
     "Weight",
     "add_norm",

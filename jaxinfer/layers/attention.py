@@ -40,7 +40,7 @@ class Attention(nnx.Module):
         shape: AttentionShape,
         eps: float,
         kv_scales: bool,
-        sight: ops.Sight = ops.CAUSAL,
+        mask: ops.AttentionMask = ops.CAUSAL,
         split: Split = ONE,
     ) -> None:
         shared, own = by_groups(shape.kv_heads, shape.heads // shape.kv_heads, split.ranks)
@@ -52,7 +52,7 @@ class Attention(nnx.Module):
         norms = tuple((f"{name}.{part}_norm.weight", (shape.head_dim,)) for part in "qk")
         scales = tuple((f"{name}.{part}_scale", (1,)) for part in "kv")
         self.shape = replace(shape, heads=own.size, kv_heads=shared.size)
-        self.eps, self.sight = eps, sight
+        self.eps, self.mask = eps, mask
         self.qkv = Linear(provide, qkv, hidden, shape.qkv_bias, rows=rows)
         self.norms = nnx.Param(provide(WeightSpec(norms))) if shape.qk_norm else None
         self.scales = nnx.Param(provide(WeightSpec(scales))) if kv_scales else None
@@ -86,7 +86,7 @@ class Attention(nnx.Module):
             target=compute.target,
             prefill=compute.prefill,
             kv_dtype=compute.kv_dtype,
-            sight=self.sight,
+            mask=self.mask,
         )
         return self.out(attended, compute), pool
 

@@ -42,13 +42,13 @@ def _mixer(
     name: str,
     shape: MixerShape,
     config: ModelConfig,
-    sight: ops.Sight,
+    mask: ops.AttentionMask,
     split: Split,
 ) -> Any:
     hidden, eps, scales = config.hidden_size, config.norm_eps, config.kv_scales
     match shape:
         case AttentionShape():
-            return Attention(provide, f"{name}.self_attn", hidden, shape, eps, scales, sight, split)
+            return Attention(provide, f"{name}.self_attn", hidden, shape, eps, scales, mask, split)
         case LatentShape():
             return LatentAttention(provide, f"{name}.self_attn", hidden, shape, eps, scales, split)
         case DeltaShape():
@@ -97,7 +97,7 @@ class Block(nnx.Module):
         name: str,
         shape: BlockShape,
         config: ModelConfig,
-        sight: ops.Sight = ops.CAUSAL,
+        mask: ops.AttentionMask = ops.CAUSAL,
         split: Split = ONE,
     ) -> None:
         def norm(part: str) -> AddNorm:
@@ -107,9 +107,7 @@ class Block(nnx.Module):
         self.split, self.rope = split, shape.rope
         self.mixer_norm = norm("input_layernorm") if shape.mixer else None
         self.mixer: Any = (
-            None
-            if shape.mixer is None
-            else _mixer(provide, name, shape.mixer, config, sight, split)
+            None if shape.mixer is None else _mixer(provide, name, shape.mixer, config, mask, split)
         )
         self.mlp_norm = norm("post_attention_layernorm") if shape.mlp else None
         self.mlp = (

@@ -36,7 +36,9 @@ class MtpHead:
         self.embedding_norm, self.hidden_norm = norm("embedding_norm"), norm("hidden_norm")
         self.join = Linear(provide, {"fc": body.hidden_size}, 2 * body.hidden_size)
         self.blocks = [
-            Block(provide, f"model.layers.{i}", shape, body, ops.Sight(first=1), tables.split)
+            Block(
+                provide, f"model.layers.{i}", shape, body, ops.AttentionMask(first=1), tables.split
+            )
             for i, shape in enumerate(body.blocks)
         ]
         self.norm = norm("model.norm")

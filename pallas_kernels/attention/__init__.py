@@ -7,7 +7,7 @@ import jax
 
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.attention import reference
-from pallas_kernels.attention.sight import CAUSAL, Sight
+from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.pool import Pool, check_format
 from pallas_kernels.target import Choice, Target
 
@@ -20,7 +20,7 @@ def choose_paged_attention(target: Target, head_dim: int) -> Choice:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("heads", "width", "target", "prefill", "kv_dtype", "sight")
+    jax.jit, static_argnames=("heads", "width", "target", "prefill", "kv_dtype", "mask")
 )
 def paged_attention(
     queries: jax.Array,
@@ -36,7 +36,7 @@ def paged_attention(
     target: Target,
     prefill: bool,
     kv_dtype: str | None = None,
-    sight: Sight = CAUSAL,
+    mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
     """Returns [M, H * D]: B * W rows, then any values up to the target's row multiple.
 
@@ -53,10 +53,10 @@ def paged_attention(
     always causal, and has no sinks.
     """
     check_format(pool, kv_dtype, scales)
-    if prefill and (sight != CAUSAL or sinks is not None):
+    if prefill and (mask != CAUSAL or sinks is not None):
         raise ValueError("prefill attention is causal, and has no sinks")
-    table, starts = sight.narrow(table, starts, width)
-    extras: dict[str, Any] = {"gates": gates, "sinks": sinks, "sight": sight}
+    table, starts = mask.narrow(table, starts, width)
+    extras: dict[str, Any] = {"gates": gates, "sinks": sinks, "mask": mask}
     arrays = (queries, pool, table, starts, scales)
     if not choose_paged_attention(target, queries.shape[-1]).kernel:
         out = reference.paged_attention(*arrays, heads, width, prefill, kv_dtype, **extras)

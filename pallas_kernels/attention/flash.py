@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.attention.pages import PackedPages, Pages
-from pallas_kernels.attention.sight import CAUSAL, Sight
 from pallas_kernels.attention.splits import Splits
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.pool import PAGE_SIZE
@@ -32,7 +32,7 @@ class Job:
     width: int
     softmax_scale: float
     target: Target
-    sight: Sight
+    mask: AttentionMask
 
 
 class Inputs(NamedTuple):
@@ -120,7 +120,7 @@ def attend(walk: Walk) -> tuple[jax.Array, jax.Array]:
 
     def step(index: jax.Array, running: _Running) -> _Running:
         positions = walk.start + lax.rem(row + walk.first_row, job.width)
-        visible = job.sight.sees(
+        visible = job.mask.allows(
             key + walk.position(index), positions, walk.start + (job.width - 1)
         )
         return take_page(walk, index, visible, factor, running)
@@ -133,7 +133,7 @@ def attend(walk: Walk) -> tuple[jax.Array, jax.Array]:
         plgpu.barrier_arrive(scratch.free.at[_KEYS])
     plgpu.barrier_wait(scratch.queries_arrived)
     peak, mass, out = lax.fori_loop(0, walk.steps, step, _nothing_yet(job.pages.value_size))
-    if job.sight != CAUSAL:  # A row that saw no key gives zeros, and its peak gives it no weight.
+    if job.mask != CAUSAL:  # A row that saw no key gives zeros, and its peak gives it no weight.
         mass = jnp.maximum(mass, 1.0)
     return out * _spread(value_scale / mass, out), peak + jnp.log(mass) * math.log2(math.e)
 

@@ -17,8 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic, streaming
 from pallas_kernels.attention import flash
 from pallas_kernels.attention.flash import TILE, Inputs, Job, Scratch, Walk
+from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.attention.pages import PackedPages, Pages, PlainPages
-from pallas_kernels.attention.sight import CAUSAL, Sight
 from pallas_kernels.attention.splits import Splits, choose, gated, merge
 from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool
@@ -39,12 +39,12 @@ def paged_attention(
     splits: Splits | None = None,
     gates: jax.Array | None = None,
     sinks: jax.Array | None = None,
-    sight: Sight = CAUSAL,
+    mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
     size = queries.shape[-1]
     pages = PackedPages(pool, size, kv_dtype, target) if kv_dtype else PlainPages(pool, size)
     arrays = (queries, pages, table, starts, scales, gates)
-    return attend(*arrays, heads, width, size**-0.5, target, prefill, splits, sinks, sight)
+    return attend(*arrays, heads, width, size**-0.5, target, prefill, splits, sinks, mask)
 
 
 def attend(
@@ -61,7 +61,7 @@ def attend(
     prefill: bool,
     splits: Splits | None,
     sinks: jax.Array | None = None,
-    sight: Sight = CAUSAL,
+    mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
     (batch, kv_heads, rows, size), value_size = queries.shape, pages.value_size
     tiles = -(-rows // TILE)
@@ -72,7 +72,7 @@ def attend(
         jax.ShapeDtypeStruct((*lead, tiles * TILE), jnp.float32),
     ]
     whole = [jax.ShapeDtypeStruct((batch * width, heads * value_size), queries.dtype)]
-    job = Job(pages, splits, width, softmax_scale, target, sight)
+    job = Job(pages, splits, width, softmax_scale, target, mask)
     results = mosaic.kernel(
         functools.partial(_prefill_body if prefill else _split_body, job),
         "prefill_attention" if prefill else "attention",
@@ -85,7 +85,7 @@ def attend(
     if prefill:
         return results[0]
     arrays = (results[0], results[1], starts, gates, sinks)
-    return merge(*arrays, heads, width, pages, splits, target, sight.whole_run)
+    return merge(*arrays, heads, width, pages, splits, target, mask.whole_run)
 
 
 def _scratch(job: Job, size: int, prefill: bool) -> Scratch:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.arrays import rounded
-from pallas_kernels.attention.sight import CAUSAL, Sight
+from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.kv_formats import KV_FORMATS
 from pallas_kernels.matmul import total
 from pallas_kernels.pool import PAGE_SIZE, Pool
@@ -40,7 +40,7 @@ def paged_attention(
     kv_dtype: str | None,
     gates: jax.Array | None = None,
     sinks: jax.Array | None = None,
-    sight: Sight = CAUSAL,
+    mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
     size = queries.shape[-1]
     q = queries.astype(jnp.float32) * size**-0.5
@@ -49,7 +49,7 @@ def paged_attention(
     read = functools.partial(_read, pool, kv_dtype, queries.dtype)
     restore = KV_FORMATS[kv_dtype][1].restore if kv_dtype else lambda row: row
     source = Source(read, restore, size)
-    out = attend_rows(q, source, table, starts, heads, width, prefill, sinks, sight)
+    out = attend_rows(q, source, table, starts, heads, width, prefill, sinks, mask)
     if scales is not None:
         out *= scales[1]
     if gates is not None:
@@ -67,7 +67,7 @@ def attend_rows(
     width: int,
     prefill: bool,
     sinks: jax.Array | None = None,
-    sight: Sight = CAUSAL,
+    mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
     """Scaled float32 queries [B, J, R, D] -> float32 [B * W, H, value size]"""
     batch, kv_heads, _, size = q.shape
@@ -80,8 +80,8 @@ def attend_rows(
     def attend(index: jax.Array, out: jax.Array) -> jax.Array:
         sequence = lax.div(index, spans)
         positions = starts[sequence] + lax.rem(index, spans) + jnp.arange(group * span) % span
-        last = starts[sequence] + width - 1 if sight.whole_run else positions[-1]
-        result = _attend(q[index], source, table[sequence], positions, last, sinks, sight)
+        last = starts[sequence] + width - 1 if mask.whole_run else positions[-1]
+        result = _attend(q[index], source, table[sequence], positions, last, sinks, mask)
         return out.at[index].set(result)
 
     # XLA inlines a loop that it knows to run once, and then compiles the body differently.
@@ -112,7 +112,7 @@ def _attend(
     positions: jax.Array,
     last: jax.Array,
     sinks: jax.Array | None,
-    sight: Sight,
+    mask: AttentionMask,
 ) -> jax.Array:
     """q [J, R, D] at positions [R], which see no key past `last`."""
 
@@ -120,7 +120,7 @@ def _attend(
         peak, mass, out = running
         keys, values = source.read(pages[page], last + 1 - page * PAGE_SIZE)
         scores = jnp.einsum("jrd,jtd->jrt", q, keys, precision="highest")
-        visible = sight.sees(page * PAGE_SIZE + jnp.arange(PAGE_SIZE), positions[:, None], last)
+        visible = mask.allows(page * PAGE_SIZE + jnp.arange(PAGE_SIZE), positions[:, None], last)
         scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -132,4 +132,4 @@ def _attend(
     peak, mass = (zeros - 1e30, zeros) if sinks is None else (sinks.reshape(zeros.shape), zeros + 1)
     start = (peak, mass, jnp.zeros_like(q[..., : source.value_size]))
     _, mass, out = lax.fori_loop(0, last // PAGE_SIZE + 1, read_page, start)
-    return source.restore(out / (jnp.maximum(mass, 1) if sight.first else mass))
+    return source.restore(out / (jnp.maximum(mass, 1) if mask.first else mass))

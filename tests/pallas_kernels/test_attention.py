@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import HOPPER, Sight, paged_attention, pool_type
+from pallas_kernels import HOPPER, AttentionMask, paged_attention, pool_type
 from pallas_kernels.pool import query_rows
 from tests.support.kernels import (
     EXACT_TARGETS,
@@ -83,30 +83,30 @@ def test_lowers_for_cuda(heads, kv_heads, size, width, starts, prefill):
 
 
 drafters = pytest.mark.parametrize(
-    ("sight", "sinks", "width", "starts"),
+    ("mask", "sinks", "width", "starts"),
     [
-        (Sight(first=1), False, 1, [0, 70]),
-        slow_to_interpret(Sight(whole_run=True), False, 7, [0, 60]),
-        (Sight(window=5), True, 8, [3, 64]),  # Later rows see nothing of the first page.
-        (Sight(window=130, whole_run=True), True, 16, [100, 1982]),
-        slow_to_interpret(Sight(window=4, whole_run=True), False, 8, [126]),
+        (AttentionMask(first=1), False, 1, [0, 70]),
+        slow_to_interpret(AttentionMask(whole_run=True), False, 7, [0, 60]),
+        (AttentionMask(window=5), True, 8, [3, 64]),  # Later rows see nothing of the first page.
+        (AttentionMask(window=130, whole_run=True), True, 16, [100, 1982]),
+        slow_to_interpret(AttentionMask(window=4, whole_run=True), False, 8, [126]),
     ],
 )
 
 
 @drafters
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_drafters_attention_equals_float64(target, sight, sinks, width, starts):
+def test_a_drafters_attention_equals_float64(target, mask, sinks, width, starts):
     q, extra = 2 * normal(0, len(starts), width, 4, 64, dtype=jnp.bfloat16), 3 + normal(2, 4)
     _, pool, table, _ = args = inputs(q, 2, starts, target)
-    options = {"heads": 4, "width": width, "prefill": False, "sight": sight}
+    options = {"heads": 4, "width": width, "prefill": False, "mask": mask}
     got = run(paged_attention, *args, sinks=extra if sinks else None, target=target, **options)
 
     want, q, pool = np.zeros(q.shape), f64(q), f64(pool.view(jnp.bfloat16))
     for row, token, head in np.ndindex(q.shape[:3]):
         at, pages = starts[row] + token, pool[np.asarray(table[row]), head // 2]
-        ahead = range(sight.first, starts[row] + width if sight.whole_run else at + 1)
-        seen = [key for key in ahead if abs(key - at) < (sight.window or 10**9)]
+        ahead = range(mask.first, starts[row] + width if mask.whole_run else at + 1)
+        seen = [key for key in ahead if abs(key - at) < (mask.window or 10**9)]
         k, v = (pages[:, i].reshape(-1, 64)[seen] for i in (0, 1))
         weights = np.exp(k @ q[row, token, head] / 8)
         want[row, token, head] = weights @ v / (weights.sum() + sinks * np.exp(extra[head]) or 1)
@@ -116,8 +116,8 @@ def test_a_drafters_attention_equals_float64(target, sight, sinks, width, starts
 
 @lowers_kernels
 @drafters
-def test_a_drafters_attention_lowers_for_cuda(sight, sinks, width, starts):
+def test_a_drafters_attention_lowers_for_cuda(mask, sinks, width, starts):
     q = normal(0, len(starts), width, 4, 64, dtype=jnp.bfloat16)
     args = (*inputs(q, 2, starts, HOPPER), None, None, normal(2, 4) if sinks else None)
-    options = {"heads": 4, "width": width, "prefill": False, "sight": sight}
+    options = {"heads": 4, "width": width, "prefill": False, "mask": mask}
     assert "mosaic_gpu" in lower_for_cuda(paged_attention, *args, **options)

@@ -31,7 +31,7 @@ class BlockAttention(nnx.Module):
         shape, hidden, self.eps = config.attention, config.body.hidden_size, config.body.norm_eps
         shared, own = by_groups(shape.kv_heads, shape.heads // shape.kv_heads, split.ranks)
         self.shape = dataclasses.replace(shape, heads=own.size, kv_heads=shared.size)
-        self.sight = ops.Sight(window=mask.window, whole_run=not mask.causal)
+        self.mask = ops.AttentionMask(window=mask.window, whole_run=not mask.causal)
         self.value_scale = config.value_scale
         queries, out = shape.heads * shape.head_dim, {f"{name}.o_proj": hidden}
         norms = tuple((f"{name}.{part}_norm.weight", (shape.head_dim,)) for part in "qk")
@@ -71,7 +71,7 @@ class BlockAttention(nnx.Module):
             target=compute.target,
             prefill=False,
             kv_dtype=compute.kv_dtype,
-            sight=self.sight,
+            mask=self.mask,
         )
         if self.value_scale != 1:
             attended = (attended.astype(jnp.float32) * self.value_scale).astype(x.dtype)

@@ -9,12 +9,12 @@ from pallas_kernels.pool import PAGE_SIZE
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     first: int = 0  # Keys before this position are hidden. A token that sees none gets zeros.
     window: int = 0  # Unless 0, a key is seen only from fewer than this many positions away.
     whole_run: bool = False  # Whether a token also sees those after it among its W.
 
-    def sees(self, keys: jax.Array, tokens: jax.Array, run_end: jax.Array) -> jax.Array:
+    def allows(self, keys: jax.Array, tokens: jax.Array, run_end: jax.Array) -> jax.Array:
         """All are positions, and `run_end` is that of the run's last token."""
         visible = keys <= (run_end if self.whole_run else tokens)
         if self.first:
@@ -35,4 +35,4 @@ class Sight:
         return jnp.take_along_axis(table, kept, axis=1, mode="clip"), starts - dropped * PAGE_SIZE
 
 
-CAUSAL = Sight()
+CAUSAL = AttentionMask()
