@@ -29,6 +29,7 @@ _ONE_REPLY = [
     flag("chat_template_kwargs", str, 'Such as {"enable_thinking": false}.', "JSON"),
     flag("skip_special_tokens", bool, "Leave special tokens out of the text, as by default."),
     flag("include_stop_str_in_output", bool, "Keep the stop string that ended the reply."),
+    flag("cache_salt", str, "Share cached prompts only with requests that have this salt.", "TEXT"),
 ]
 _REPORTING = [
     flag("logprobs", int, "Report logprobs, with this many alternatives; generate needs --json."),
