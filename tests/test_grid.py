@@ -8,6 +8,7 @@ from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.models.registry import FAMILIES
 from jaxinfer.planning.plan import Asked
 from tests.support.families import write_family
+from tests.support.kernels import thorough
 
 
 def test_every_family_has_a_case():
@@ -17,7 +18,9 @@ def test_every_family_has_a_case():
 
 @pytest.mark.slow
 @pytest.mark.lowers_kernels
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize(
+    "name", [name if name in FAMILIES else thorough(name) for name in cases.CASES]
+)
 def test_a_step_a_round_and_a_prefill_lower_for_cuda(name):
     with as_h100():
         plan = cases.plan_case(name, "auto", 256)

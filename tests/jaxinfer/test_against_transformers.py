@@ -57,7 +57,6 @@ def check_float32(llm, model, ids, count):
     np.testing.assert_allclose(got, want[np.arange(count), out.token_ids], atol=2e-4)
 
 
-@pytest.mark.cuda_jax
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_float32(tmp_path, family):
     biases = {"attention_bias": True, "mlp_bias": True} if family == "llama3" else {}
@@ -76,7 +75,7 @@ def test_tiny_bfloat16_is_as_close_as_transformers(tmp_path, family):
         assert distance(llm.logits(PROMPT), want) < 1.5 * theirs
 
 
-@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("quant", [pytest.param("q8_0", marks=pytest.mark.thorough), "q4_0"])
 def test_quant_equals_transformers_on_weights_that_gguf_rounded(tmp_path, quant):
     folder, kind = write_tiny(tmp_path, "qwen3"), gguf.GGMLQuantizationType[quant.upper()]
     model = oracle(folder)

@@ -40,7 +40,7 @@ def check_float32(llm, model):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.cuda_jax if name in ("qwen3_5_moe", "bolt") else ())
+        pytest.param(name, marks=pytest.mark.cuda_jax if name == "qwen3_5_moe" else ())
         for name in NAMES
         if name != "mistral4"
     ],
@@ -56,7 +56,6 @@ def test_prefill_and_decode_in_float32(tmp_path, name):
         check_float32(llm, oracle(folder))
 
 
-@pytest.mark.cuda_jax
 def test_mistral_as_released_in_fp8_and_with_only_text(tmp_path, caplog):
     source = write_family(tmp_path / "fp8", "mistral4", first_k_dense_replace=1)
     config, tensors = read_folder(source)

@@ -1,6 +1,7 @@
 """After `jaxinfer compile`, a new process never reaches the compiler."""
 
 import ast
+import gc
 import json
 import os
 import shutil
@@ -130,6 +131,7 @@ def test_the_key_covers_all_of_our_code_that_any_program_traces(tmp_path):
     chosen, called = (catalog.all | catalog.on_demand).values(), set()
     assert {program.sources for program in chosen} == {programs._SOURCES}
     jax.clear_caches()  # Or the inner functions might not be traced again.
+    gc.collect()  # Or an earlier test's model might be closed amid the tracing.
     sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
     try:
         # The first of each kind: a decode, a prefill, a packing and so on.

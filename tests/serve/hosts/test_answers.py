@@ -7,7 +7,7 @@ import pytest
 
 from jaxinfer.service import Service
 from tests.serve.harness import seeded
-from tests.support import batch_jobs
+from tests.support import batch_jobs, kernels
 from tests.support.checkpoints import write_tiny
 from tests.support.families import NAMES, write_family
 from tests.support.hosts import crowd, ranks, running, serving
@@ -38,8 +38,8 @@ def test_load_swapping_and_drafts_equal_one_process(hybrid):
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
+@THOROUGH
 @pytest.mark.optimised
-@pytest.mark.quick_unless_thorough
 def test_a_replica_on_another_process_equals_one_device(hybrid):
     want = solo(hybrid, *ALONE, devices=1)
     with serving(hybrid, "--mesh", "dp=2", *PLAIN, "--kv-cache-bytes", "96KiB") as server:
@@ -100,8 +100,10 @@ def test_float32_agrees_with_one_device(name, tmp_path, monkeypatch):
 @pytest.mark.quick_unless_thorough
 @pytest.mark.parametrize(("count", "devices"), [pytest.param(1, 2, marks=THOROUGH), (2, 1)])
 def test_a_batch_job_is_killed_and_resumed(hybrid, tmp_path, count, devices):
-    flags = ("--mesh", "tp=2", *PLAIN)
-    batch_jobs.kill_and_resume(hybrid, tmp_path, flags, ranks=lambda: ranks(count, devices))
+    model, flags = hybrid, ("--mesh", "tp=2", *PLAIN)
+    if not kernels.THOROUGH:
+        model = write_tiny(tmp_path / "model", "qwen3", dtype="bfloat16", num_hidden_layers=1)
+    batch_jobs.kill_and_resume(model, tmp_path, flags, ranks=lambda: ranks(count, devices))
 
 
 @THOROUGH
