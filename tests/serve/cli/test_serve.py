@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import ssl
@@ -154,7 +155,7 @@ def prepare(*_):
     os.read(0, 3)
     os.write(1, b"frozen\\n")
     ctypes.PyDLL(None).sleep(600)
-service.preparer = lambda *_: prepare
+service.preparer = lambda *_, **__: prepare
 """
 
 
@@ -166,6 +167,7 @@ def stuck(*arguments, last_seconds=20):
         contextlib.closing(HTTPConnection(process.http)) as client,
     ):
         client.request("POST", "/v1/completions", '{"prompt": "a"}')
+        assert select.select([process.stdout], [], [], 60)[0], "the request reached no worker"
         assert process.stdout.readline() == "stuck\n"
         yield process, client
 
