@@ -22,9 +22,10 @@ from pallas_kernels.latent import (
     latent_attention,
     latent_store,
 )
-from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul, total
+from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul
 from pallas_kernels.norm import add_norm, choose_add_norm
 from pallas_kernels.packing import decode, pack, repack
+from pallas_kernels.partials import Partials, total
 from pallas_kernels.pool import PAGE_SIZE, Pool, latent_pool_type, pool_type
 from pallas_kernels.recurrent import recur
 from pallas_kernels.recurrent.shapes import (
@@ -36,7 +37,7 @@ from pallas_kernels.recurrent.shapes import (
     recurrent_state_type,
 )
 from pallas_kernels.rope import choose_rope_store, rope_store
-from pallas_kernels.routing import Routing, choose_route, route
+from pallas_kernels.routing import Routing, can_route_beside, choose_route, route, route_beside
 from pallas_kernels.segments import choose_segment_attention, segment_attention
 from pallas_kernels.target import HOPPER, PORTABLE, Choice, Target
 from pallas_kernels.weights import Experts, Matrix, Weight, stack

@@ -16,9 +16,9 @@ from pallas_kernels.target import Target
 Ref = Any  # Pallas has no public type that covers both a ref and its slices.
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
-# A warp a row, so that a sum along the row needs no exchange between warps.
-WARP_ROWS = plgpu.Layout.TILED(
-    plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+# A warp a row, with four neighbours in each thread. A sum along it stays within the warp.
+WIDE_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((4, 128), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
 
 
@@ -94,9 +94,13 @@ def fetch_run(source: Ref, destination: Ref, arrived: Ref) -> None:
 
 
 def wait_for_earlier_kernels(target: Target) -> None:
-    """Until this returns, a block may read weights and must touch no other global memory."""
-    if target.is_hopper and not target.interpret:  # Elsewhere a kernel never starts early.
+    """Until this returns, a block may read weights and must touch no other global memory.
+
+    The next kernel then starts beside this one, and runs up to its own wait.
+    """
+    if target.is_hopper and target.overlaps and not target.interpret:
         plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def keep_registers(count: int, target: Target) -> None:

@@ -36,6 +36,9 @@ class Target:
     # "interpreted" runs the kernels in Pallas's interpreter, with race detection.
     kernels: Literal["compiled", "interpreted", "off"] = "compiled"
     failed: tuple[str, ...] = ()  # The ops whose kernels gave wrong results on this GPU.
+    # Whether a kernel may read its weights before the one ahead of it ends. They must then be
+    # arguments of the program, and not made in it.
+    overlaps: bool = True
     native: str = ""  # The identity of the native library, on a CPU that runs it.
 
     @classmethod
@@ -53,6 +56,9 @@ class Target:
 
     def without_kernels(self) -> "Target":
         return dataclasses.replace(self, kernels="off", native="")
+
+    def without_overlap(self) -> "Target":
+        return dataclasses.replace(self, overlaps=False)
 
     @property
     def has_kernels(self) -> bool:

@@ -158,5 +158,9 @@ class Experts:
         return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), self.matrices)
 
 
-def stack(weights: Sequence[Matrix]) -> Weight:
-    return weights[0] if len(weights) == 1 else Stacked(tuple(weights))
+def stack(weights: Sequence[Weight]) -> Weight:
+    return weights[0] if len(weights) == 1 else Stacked(sum(map(parts_of, weights), ()))
+
+
+def parts_of(weight: Weight) -> tuple[Matrix, ...]:
+    return weight.parts if isinstance(weight, Stacked) else (weight,)

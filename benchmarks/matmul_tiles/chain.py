@@ -21,11 +21,12 @@ from pallas_kernels.matmul.tiles import Product, Tiles
 GPU = target_of(jax.devices()[0])
 _COLD_BYTES = 500e6
 _LINKS = 12
-_GAP_NS = 300  # Between two kernels of a CUDA graph.
+_PRODUCT = r"(experts_)?(matmul|gated|squared)_"
+_AS_A_GRAPH = {"xla_enable_command_buffers_during_profiling": True}
 
 
 class Chain:
-    """A call's time is the profiler's, with that of the small kernels that read its result."""
+    """A call's time runs from the end of the one before, so small kernels between them count."""
 
     def __init__(self, product: Product, residual: bool, turn: AbstractContextManager[Any]) -> None:
         size = product.outputs * product.inputs * len(product.weights) * max(1, product.experts)
@@ -53,20 +54,16 @@ class Chain:
         rows = product.rows * (1 if product.activate else max(1, product.experts))
         # More rows begin with those of fewer, so their results can be compared.
         x = np.random.default_rng(0).standard_normal((rows, product.inputs)).astype(jnp.bfloat16)
-        return functools.partial(jax.jit(run).lower(x, self._weights).compile(), x, self._weights)
+        compiled = jax.jit(run).lower(x, self._weights).compile(_AS_A_GRAPH)
+        return functools.partial(compiled, x, self._weights)
 
     def microseconds(self, programs: Sequence[Callable[[], jax.Array]]) -> list[float]:
         """Each one's median call. They take turns, since a GPU's clock drifts."""
         turns = [*programs, *reversed(programs), *programs]
         kernels = gpu_kernels(lambda: [program().block_until_ready() for program in turns])
-        calls: list[float] = []
-        for start, end, name in kernels:
-            if re.match(r"(experts_)?(matmul|gated|squared)_", name):
-                calls.append(0)
-            if calls:
-                calls[-1] += end - start + _GAP_NS
-        # A turn's first calls may find their weights cached, and its last has the next one's start.
-        first, second, third = np.reshape(calls, (3, len(programs), self._links))[:, :, 2:-1]
+        ends = [end for _, end, name in kernels if re.match(_PRODUCT, name)]
+        # A turn's first calls may find their weights cached.
+        first, second, third = np.diff(np.reshape(ends, (3, len(programs), self._links)))[:, :, 2:]
         return (np.median(np.hstack([first, second[::-1], third]), axis=1) / 1e3).tolist()
 
 

@@ -1,5 +1,6 @@
 """Where one stream's step goes, kernel by kernel, against its weights' bytes over the bandwidth."""
 
+import itertools
 import re
 import statistics
 from collections import defaultdict
@@ -17,7 +18,9 @@ _TOKENS = 18
 
 
 def step_profile(service: Service, workload: Workload, bandwidth: float) -> list[dict[str, Any]]:
-    """Costliest first. Empty where the device is no GPU. Kernels that overlap count in full."""
+    """Costliest first. Empty where the device is no GPU. A kernel's time runs from the end of
+    the one before.
+    """
     kernels = gpu_kernels(lambda: workload.run(1, 1, _TOKENS))
     layout = service.runner.plan.catalog.weights
     head = f"matmul_{round_up(layout.config.vocab_size, ALIGN)}x"
@@ -25,7 +28,7 @@ def step_profile(service: Service, workload: Workload, bandwidth: float) -> list
     if len(heads) < 3:
         return []
     steps, times, sizes = len(heads) - 2, defaultdict(list), _bytes_read(layout)
-    for start, end, name in kernels[heads[1] : heads[-1]]:
+    for (_, start, _), (_, end, name) in itertools.pairwise(kernels[heads[1] - 1 : heads[-1]]):
         times[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.]\d+$", "", name)].append(end - start)
     rows = [
         {

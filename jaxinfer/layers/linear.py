@@ -65,6 +65,11 @@ class Linear(nnx.Module):
             nnx.Param(provide(WeightSpec(biases, (*rows,), typical=(0.0, 0.1)))) if bias else None
         )
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a call does nothing but multiply."""
+        return self.bias is None and self.order is None
+
     def ordered(self, x: jax.Array) -> jax.Array:
         """The inputs in the order of the weight's columns."""
         return x if self.order is None else self.order(x)

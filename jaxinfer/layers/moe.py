@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 import pallas_kernels as ops
-from jaxinfer.layers.batch import Batch
+from jaxinfer.layers.batch import Batch, Compute
 from jaxinfer.layers.linear import Linear, with_places
 from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.orders import weight_and_order
@@ -59,46 +60,62 @@ class Moe(nnx.Module):
             Mlp(provide, f"{name}.shared_expert", hidden, shared, split) if shared.size else None
         )
 
-    def __call__(self, x: jax.Array, batch: Batch) -> jax.Array:
-        """[M, hidden] -> float32 partial sums [S, M, hidden]"""
-        logits = self.router(x, batch.compute, spare_columns=True)
-        routed = self._routed(x, logits, batch)
-        if self.shared is None:
-            return routed
-        shared = ops.total(self.shared(x, batch))
-        if self.shape.shared_gate:
-            gate = jax.nn.sigmoid(ops.total(logits[..., self.shape.experts, None]))
-            shared = ops.rounded(gate * shared)
-        return (ops.total(routed) + shared)[None]
+    def __call__(self, x: jax.Array, batch: Batch) -> ops.Partials:
+        """[M, hidden] -> [M, hidden]"""
+        shape, compute = self.shape, batch.compute
+        gated = self.shared is not None and shape.shared_gate
+        settings = (shape.scoring, shape.normalise, shape.scale, gated)
+        routing = ops.Routing(shape.experts, shape.chosen, *settings)
+        how: Any = {"routing": routing, "tokens": batch.tokens.size, "target": compute.target}
+        bias, after = None if self.bias is None else self.bias.get_value(), None
+        if self.shared is not None and (weights := self._beside(self.shared, compute)):
+            ids, shares, inner = ops.route_beside(x, *weights, bias, **how)
+            shared = after = self.shared.down(inner, compute)
+        else:
+            # The shared expert runs first, so that nothing comes between the others' products.
+            x, shared = lax.optimization_barrier((x, self.shared and self.shared(x, batch)))
+            ids, shares = ops.route(self.router(x, compute, spare_columns=True), bias, **how)
+        routed = self._routed(x, ids, shares, shared if gated else None, after, compute)
+        return routed if gated or shared is None else (routed, shared)
 
-    def _routed(self, x: jax.Array, logits: jax.Array, batch: Batch) -> jax.Array:
-        shape, compute, tokens = self.shape, batch.compute, batch.tokens.size
-        ids, shares = ops.route(
-            logits,
-            None if self.bias is None else self.bias.get_value(),
-            routing=ops.Routing(
-                shape.experts, shape.chosen, shape.scoring, shape.normalise, shape.scale
-            ),
-            target=compute.target,
-        )
+    def _beside(self, shared: Mlp, compute: Compute) -> list[ops.Weight]:
+        """The router, gate and up, if they can be multiplied as one."""
+        layers = [one for one in (self.router, shared.gate, shared.up) if one and one.is_plain]
+        able = ops.can_route_beside(compute.target, self.shape.shared_size) and self.split == ONE
+        wanted = able and len(layers) == 3 and not compute.prefill
+        return [layer.weight.get_value() for layer in layers] if wanted else []
+
+    def _routed(
+        self,
+        x: jax.Array,
+        ids: jax.Array,
+        shares: jax.Array,
+        shared: jax.Array | None,
+        after: jax.Array | None,
+        compute: Compute,
+    ) -> ops.Partials:
         (down, places), sets = with_places(self.down.get_value()), self.split.ep
         if sets > 1:
             owner, ids = jnp.divmod(ids, down.count)
             ids = jnp.where(owner == self.split.rank() // self.split.tp, ids, -1)
         mixed = ops.mix_experts(
             x if self.narrow is None else ops.total(self.narrow(x, compute)).astype(x.dtype),
-            ids[:tokens],
-            shares[:tokens],
+            ids,
+            shares,
             tuple(part.get_value() for part in (self.gate, self.up) if part is not None),
             down,
             places,
             self._glu(),
+            shared=shared,
+            after=after,
             orders=None if self.order is None else self.order.of_experts(),
             sets=sets,
             target=compute.target,
             prefill=compute.prefill,
         )
-        return mixed[None] if self.widen is None else self.widen(mixed.astype(x.dtype), compute)
+        if self.widen is None:
+            return mixed
+        return self.widen(ops.total(mixed).astype(x.dtype), compute)
 
     def _glu(self) -> ops.BiasedGlu | None:
         """With this rank's biases. Of the ranks that share an expert, only one adds down's."""

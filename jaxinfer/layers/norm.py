@@ -15,7 +15,7 @@ class AddNorm(nnx.Module):
         self.eps = eps
 
     def __call__(
-        self, residual: jax.Array, update: jax.Array, compute: Compute
+        self, residual: jax.Array, update: ops.Partials, compute: Compute
     ) -> tuple[jax.Array, jax.Array]:
         """float32 [M, K] and partial sums [S, M, K] -> their sum, and its norm."""
         scale = self.scale.get_value()

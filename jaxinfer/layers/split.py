@@ -18,6 +18,7 @@ from pallas_kernels.largest import largest
 AXES = ("ep", "tp")
 _WORD = 32  # Tokens in a word of a constraint's mask, and columns in most quantised blocks.
 
+_Sums = TypeVar("_Sums", bound=ops.Partials)
 Arrays = TypeVar("Arrays", bound=jax.Array | Sequence[jax.Array])
 
 
@@ -56,7 +57,7 @@ class Split:
         beyond = jnp.where(each == ABSENT, whole.shape[axis], each)
         return jnp.take(whole, beyond, axis, fill_value=0)
 
-    def add(self, partials: jax.Array, prefill: bool) -> jax.Array:
+    def add(self, partials: _Sums, prefill: bool) -> _Sums | jax.Array:
         """Each rank's float32 partial sums [S, M, N] -> those of all, alike on every rank.
 
         Ranks are added in order: a library's all-reduce picks its order by the message's size.

@@ -34,7 +34,7 @@ from jaxinfer.layers.window import WindowAttention
 from jaxinfer.models.config import BlockShape, ModelConfig
 
 # The residual stream, and the last layer's output, which the next norm adds to it.
-Stream = tuple[jax.Array, jax.Array]
+Stream = tuple[jax.Array, ops.Partials]
 
 
 def _mixer(
@@ -133,13 +133,13 @@ class Block(nnx.Module):
                 stream = residual, self._joined(self.mlp(x, batch), self.after_mlp, batch.compute)
         return stream, state
 
-    def _joined(self, update: jax.Array, norm: AddNorm | None, compute: Compute) -> jax.Array:
+    def _joined(self, update: ops.Partials, norm: AddNorm | None, compute: Compute) -> ops.Partials:
         """A layer's partial sums from every rank, or their norm."""
         update = self.split.add(update, compute.prefill)
         if norm is None:
             return update
         wide = dataclasses.replace(compute, dtype="float32")
-        return ops.rounded(norm(jnp.zeros_like(update[0]), update, wide)[1])[None]
+        return ops.rounded(norm(jnp.zeros_like(ops.total(update)), update, wide)[1])[None]
 
     def remember(
         self, stream: Stream, pool: ops.Pool, batch: Batch, placements: Placements

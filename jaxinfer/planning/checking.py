@@ -103,6 +103,8 @@ def _samples_for(sizing: Sizing) -> Iterator[samples.Sample]:
     routed = {b.mlp.scoring: None for b in weights.config.blocks if isinstance(b.mlp, MoeShape)}
     yield samples.norm()
     yield from map(samples.routing, routed)
+    if routed:
+        yield from (samples.shared_expert(), samples.mixing_norm())
     if len(GRIDS.keys() & formats) > 1:
         yield samples.two_grids()
     tower = weights.config.tower

@@ -45,7 +45,10 @@ class Functional:
     """
 
     def __init__(self, catalog: Programs, leaves: Callable[[], tuple[jax.Array, ...]]) -> None:
-        self._setup, self._loaded, self._leaves = catalog.setup, catalog.weights, leaves
+        compute = catalog.setup.compute  # A caller's program may make its own weights.
+        compute = dataclasses.replace(compute, target=compute.target.without_overlap())
+        self._setup = dataclasses.replace(catalog.setup, compute=compute)
+        self._loaded, self._leaves = catalog.weights, leaves
         text = dataclasses.replace(catalog.weights.config, tower=None)
         self._layout = dataclasses.replace(catalog.weights, config=text, drafter=None)
         self._pieces = {_joint_name(names_in(piece)): piece for piece in self._layout.types}

@@ -69,6 +69,8 @@ class DeviceRunner:
         self.weights = weights
         self._run = self.executables = executables
         self._taps: np.ndarray | None = None
+        self._staged = np.zeros(0)
+        self._encoding: jax.Array | None = None
         self.resume()
 
     def resume(self) -> None:
@@ -164,13 +166,20 @@ class DeviceRunner:
         (count, values), state = patches.pixels.shape, self._state
         name = self._catalog.encode_name(_bucket(self._catalog.patch_buckets, count))
         *_, segment, tokens = self._catalog.serving[name].args
-        pixels = np.zeros(segment.pixels.shape, segment.pixels.dtype)
+        pixels = self._stage(segment.pixels)
         places = np.full(tokens.shape, self._control.encoded_rows, np.int32)
         pixels[:count, :values], places[: len(rows)] = patches.pixels, rows
         segment = Segment._make((pixels, *np.array(patches[1:], np.int32)))
         encoded, done = self._run[name](self.weights, state.encoded, segment, places)
-        self._state = state._replace(encoded=encoded)
+        self._state, self._encoding = state._replace(encoded=encoded), done
         return _Transfer(done, lambda _: None)
+
+    def _stage(self, like: jax.ShapeDtypeStruct) -> np.ndarray:
+        """Holds earlier pixels, which the tower ignores. New memory takes milliseconds to touch."""
+        jax.block_until_ready(self._encoding)  # It has read them.
+        if self._staged.size < like.size:
+            self._staged = np.zeros(like.size, like.dtype)
+        return self._staged[: like.size].reshape(like.shape)
 
     def offset_positions(self, slot: int, offset: int) -> None:
         self._write("offsets", slot, [offset])

@@ -61,7 +61,7 @@ class MtpHead:
         stream = self._inputs(batch, earlier.reshape(runs * width, -1))
         if not batch.compute.prefill:
             # This makes the write wait for the read above. Otherwise XLA copies every page's tail.
-            sound = ~jnp.isnan(stream[1][0, : runs * width : width, 0])
+            sound = ~jnp.isnan(ops.total(stream[1])[: runs * width : width, 0])
             ordered = dataclasses.replace(batch, lengths=sound * batch.lengths)
             tails = keep_tails(tails, ordered, seen.hidden)
         return self.blocks[0].remember(stream, pool, batch, place(batch, self.body)), tails

@@ -21,6 +21,7 @@ from jaxinfer.steps.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
 from jaxinfer.weights.models import Models
 
 Step = Callable[[Models, State], State]
+_FEW_ROWS = 8  # A GPU adjusts so many logits in less time than a branch takes.
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ def draw(
             token_stats += COUNT * ((place < ahead) & (draft == columns))
         return adjust(allowed, settings, token_stats, bias)
 
-    scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
+    if setup.compute.target.has_kernels and len(logits) <= _FEW_ROWS:
+        scores = adjusted()
+    else:
+        scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
     if ids is None and split.ranks == 1 and setup.compute.target.has_kernels:
         return jnp.minimum(sample_quickly(scores, settings), size - 1)
     if ids is None and split.ranks == 1 and setup.compute.target.native:

@@ -46,6 +46,8 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # A library sort cannot join a CUDA graph, and a branch outside the graph makes the host wait.
     "gpu": {
         "xla_gpu_enable_cub_radix_sort": False,
+        # Outside a graph, a profile would show the host's pace.
+        "xla_enable_command_buffers_during_profiling": True,
         # Each process compiles only what its own cache lacks, so none may wait for the others.
         "xla_gpu_shard_autotuning": False,
         # It compiles and runs variants of about ninety fusions a step, which doubles the time to

@@ -15,7 +15,7 @@ from jax import lax
 from pallas_kernels.arrays import rounded
 from pallas_kernels.attention.mask import CAUSAL, AttentionMask
 from pallas_kernels.kv_formats import KV_FORMATS
-from pallas_kernels.matmul import total
+from pallas_kernels.partials import total
 from pallas_kernels.pool import PAGE_SIZE, Pool
 
 _Running = tuple[jax.Array, jax.Array, jax.Array]

@@ -19,6 +19,7 @@ from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats.encodings import ENCODINGS
 from pallas_kernels.formats.layouts import LAYOUTS
 from pallas_kernels.matmul import fp8
+from pallas_kernels.partials import Mixture
 from pallas_kernels.pool import PAGE_SIZE
 from pallas_kernels.target import Target
 
@@ -70,7 +71,7 @@ def samples(every: bool = False) -> Iterator[Sample]:
     )
     yield from map(fp8_rows, fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
-    yield norm()
+    yield from (shared_expert(), norm(), mixing_norm())
     yield from map(segment_attention, segments.HEAD_SIZES)
 
 
@@ -200,7 +201,7 @@ def experts(format: str, prefill: bool) -> Sample:
     def run(target: Target, count: int, x: jax.Array, *arrays: Any) -> jax.Array:
         (ids, shares, gate, up, down), tokens = arrays, count * width
         arrays = (_rows(x, tokens, target), ids[:tokens], shares[:tokens], (gate, up), down)
-        out = ops.mix_experts(*arrays, target=target, prefill=prefill)
+        out = ops.total(ops.mix_experts(*arrays, target=target, prefill=prefill))
         return out[:tokens].reshape(count, -1)
 
     return _sample(f"experts {format}", "matmul", prefill, sequences, inputs, run)
@@ -358,15 +359,41 @@ def recurrence(delta: bool, prefill: bool, widened: bool = False) -> Sample:
 
 
 def routing(scoring: Any) -> Sample:
-    how = ops.Routing(128, 8, scoring, normalise=True)
+    how = ops.Routing(128, 8, scoring, normalise=True, shared_gate=True)
 
     def run(target: Target, count: int, logits: jax.Array) -> jax.Array:
-        ids, shares = ops.route(_rows(logits, count, target), None, routing=how, target=target)
-        return (jax.nn.one_hot(ids, how.experts) * shares[..., None]).sum(axis=1)[:count]
+        rows = _rows(logits, count, target)
+        ids, shares = ops.route(rows, None, routing=how, tokens=count, target=target)
+        ids = jnp.column_stack([ids, jnp.full(count, how.experts)])
+        return (jax.nn.one_hot(ids, how.experts + 1) * shares[..., None]).sum(axis=1)
 
     return _sample(
-        f"routing by {scoring}", "route", False, 9, lambda _: (_normal(0, 2, 9, 128),), run
+        f"routing by {scoring}", "route", False, 9, lambda _: (_normal(0, 2, 9, 256),), run
     )
+
+
+def shared_expert() -> Sample:
+    """A whole layer, in which each kernel starts before the one ahead of it has ended."""
+    how, tokens = ops.Routing(4, 2, "softmax", normalise=True, shared_gate=True), 9
+    shapes = [(256, 512), (256, 512), (512, 256)]
+
+    def inputs(target: Target) -> tuple[Any, ...]:
+        shared = [random_weight(i, shape, "q8_0", target) for i, shape in enumerate(shapes)]
+        routed = [_random_experts(i + 1, 4, one, "q4_k", target) for i, one in enumerate(shapes)]
+        router = random_weight(3, (5, 512), "bfloat16", target)
+        return _normal(0, tokens, 512, dtype=jnp.bfloat16), router, shared, routed
+
+    def run(target: Target, count: int, x: jax.Array, router: Any, *weights: Any) -> jax.Array:
+        (gate, up, down), (*first, last) = weights
+        x, decoding = _rows(x, count, target), {"target": target, "prefill": False}
+        routed = ops.route_beside(
+            x, router, gate, up, None, routing=how, tokens=count, target=target
+        )
+        shared = ops.matmul(routed[2], down, **decoding)
+        arrays = (x, *routed[:2], tuple(first), last)
+        return ops.total(ops.mix_experts(*arrays, shared=shared, after=shared, **decoding))[:count]
+
+    return _sample("routing beside a shared expert", "route", False, tokens, inputs, run)
 
 
 def norm() -> Sample:
@@ -376,3 +403,21 @@ def norm() -> Sample:
         return jnp.concatenate(both, axis=1)[:count]
 
     return _sample("norm", "add_norm", False, 9, lambda _: (_normal(0, 3, 9, 5120),), run)
+
+
+def mixing_norm() -> Sample:
+    """It adds up the experts' results first. A lone token's are found in another way."""
+    tokens, chosen, size = 9, 4, 2048
+
+    def run(target: Target, count: int, x: jax.Array, results: jax.Array, shares: jax.Array) -> Any:
+        rows, places = _rows(x, count, target), jnp.arange(count * chosen).reshape(count, -1)
+        terms = (results[: count * chosen], places if count > 1 else None, shares[:count], rows[1:])
+        mixture = Mixture(*terms, rows.shape[1:])
+        both = ops.add_norm(rows[0], mixture, x[0, -1], eps=1e-6, target=target, **_BF16)
+        return jnp.concatenate(both, axis=1)[:count]
+
+    def inputs(_: Target) -> tuple[Any, ...]:
+        shapes = (3, tokens, size), (tokens * chosen, size), (tokens, chosen + 1)
+        return tuple(_normal(seed, *shape) for seed, shape in enumerate(shapes))
+
+    return _sample("norm of a mixture", "add_norm", False, tokens, inputs, run)

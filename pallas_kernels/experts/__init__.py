@@ -5,12 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.arrays import rounded, spread
+from pallas_kernels.arrays import spread
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import dispatch, in_order, tile_rows
 from pallas_kernels.experts.glu import BiasedGlu
 from pallas_kernels.matmul import choose_matmul
 from pallas_kernels.native import ops as native
+from pallas_kernels.partials import Mixture, Partials
 from pallas_kernels.target import Target
 from pallas_kernels.weights import Experts
 
@@ -25,34 +26,46 @@ def mix_experts(
     inner_places: jax.Array | None = None,
     glu: BiasedGlu | None = None,
     *,
+    shared: jax.Array | None = None,
+    after: jax.Array | None = None,
     orders: jax.Array | None = None,
     sets: int = 1,
     target: Target,
     prefill: bool,
-) -> jax.Array:
-    """The sum of each token's experts times their shares, in the order given: float32 [M, N].
+) -> Partials:
+    """The sum of each token's experts times their shares, in the order given: [M, N].
 
     x            [M, K]
     ids, shares  [tokens, chosen]. Rows past `tokens` are padding: they read no expert and give 0.
     first        (gate, up) for silu(gate) * up, or (up,) for relu(up) ** 2
     inner_places for `spread`, between those and `down`
     glu          takes the place of silu(gate) * up, and adds biases
+    shared       one more expert's partial sums [S, M, N], for one more column of `shares`
+    after        the result of a kernel that has waited for `ids`. One token's experts are then
+                 fetched while that kernel runs.
     orders       [E, K]: for each expert, the input that each column of `first` takes
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
     """
     if choose_matmul(target).native:
         out = native.through_experts(x, ids, first, glu, down, inner_places, orders)
-        results = list(out.reshape(*ids.shape, -1).swapaxes(0, 1))
+        out, places = out.reshape(ids.size, -1), _in_turn(ids)
     else:
-        results = _in_tiles(x, ids, first, glu, down, inner_places, orders, sets, target, prefill)
-    terms = []
-    for result, expert, share in zip(results, ids.T, shares.T, strict=True):
-        terms.append(rounded((result + glu.down[expert] if glu else result) * share[:, None]))
-    if sets > 1:  # What was not written may hold anything.
-        terms = [
-            jnp.where(own[:, None] < 0, 0, term) for own, term in zip(ids.T, terms, strict=True)
-        ]
-    return jnp.pad(functools.reduce(jnp.add, terms), ((0, len(x) - len(ids)), (0, 0)))
+        weights = (first, glu, down, inner_places, orders)
+        out, places = _in_tiles(
+            x, ids, *weights, after if len(ids) == 1 else None, sets, target, prefill
+        )
+    shape = len(x), down.shape[0]
+    if glu is None and sets == 1:
+        return Mixture(out, None if len(ids) == 1 else places, shares, shared, shape)
+    own = out.at[places].get(mode="clip")[..., : down.shape[0]]
+    own = own + glu.down[ids] if glu else own
+    own = jnp.where(ids[..., None] < 0, 0, own)  # What was not written may hold anything.
+    # Here, so that XLA fuses the sum with the lines above.
+    return Mixture(own.reshape(ids.size, -1), _in_turn(ids), shares, shared, shape).total()[None]
+
+
+def _in_turn(ids: jax.Array) -> jax.Array:
+    return jnp.arange(ids.size).reshape(ids.shape)
 
 
 def _in_tiles(
@@ -63,11 +76,12 @@ def _in_tiles(
     down: Experts,
     inner_places: jax.Array | None,
     orders: jax.Array | None,
+    after: jax.Array | None,
     sets: int,
     target: Target,
     prefill: bool,
-) -> list[jax.Array]:
-    """float32 [tokens, N] for each column of `ids`."""
+) -> tuple[jax.Array, jax.Array]:
+    """float32 [R, N or more], and the row of each of `ids`."""
     rows = tile_rows(ids.size, sets * down.count, target, prefill)
     on_kernel = choose_matmul(target).kernel
     gather = sets > 1 and not on_kernel  # The reference needs unused tiles last.
@@ -81,11 +95,11 @@ def _in_tiles(
         from pallas_kernels.matmul.kernel import grouped_matmul
 
         if glu is None:
-            inner = grouped_matmul(tiles, first, owners, rows, True, target)
+            inner = grouped_matmul(tiles, first, owners, rows, True, target, after=after)
         else:
             gate, up = (grouped_matmul(tiles, (one,), owners, rows, False, target) for one in first)
             inner = glu(gate, up, jnp.repeat(owners, rows)).astype(x.dtype)
         if inner_places is not None:
             inner = spread(inner[:, : first[0].shape[0]], inner_places)
-        out = grouped_matmul(inner, (down,), owners, rows, False, target)
-    return [out.at[place].get(mode="clip")[:, : down.shape[0]] for place in places.T]
+        out = grouped_matmul(inner, (down,), owners, rows, False, target, after=inner)
+    return out, places

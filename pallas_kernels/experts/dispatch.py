@@ -33,13 +33,18 @@ def dispatch(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the tiles [T * rows, K]; each one's expert [T]; and where each of `ids` went.
 
-    Unused tiles come last, with the expert -1. One token needs no gathering, and gives one tile
-    that stands for all, unless told to `gather`. With `some_absent`, a negative id goes nowhere.
+    An unused tile has the expert -1, and for the reference those come last. A few tokens need no
+    gathering, and give one tile that stands for all, unless told to `gather`. With `some_absent`,
+    a negative id goes nowhere.
     """
     tokens, chosen = ids.shape
     if tokens == 1 and not gather:
         return pad_to(x[:rows], rows, x.shape[1]), ids[0], rows * jnp.arange(chosen)[None]
     flat, order = ids.reshape(-1), jnp.arange(ids.size)
+    if tokens <= rows == target.row_multiple and choose_matmul(target).kernel:
+        firsts = jnp.where(flat == flat[:, None], order, ids.size).min(axis=1)
+        places = (rows * firsts + order // chosen).reshape(ids.shape)
+        return pad_to(x[:rows], rows, x.shape[1]), jnp.where(firsts == order, flat, -1), places
     expert, tile = jnp.arange(experts), jnp.arange(most_tiles(ids.size, experts, rows))
     # Counting by comparison takes one fused kernel each, where a sort or a scan takes several.
     counts, earlier = _ranks(flat, experts)

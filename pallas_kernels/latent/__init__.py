@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.latent import reference
-from pallas_kernels.matmul import choose_matmul, total
+from pallas_kernels.matmul import choose_matmul
 from pallas_kernels.native import ops as native
+from pallas_kernels.partials import total
 from pallas_kernels.pool import Pool, check_format, query_rows
 from pallas_kernels.target import Choice, Target
 from pallas_kernels.weights import Experts

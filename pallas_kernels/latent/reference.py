@@ -7,8 +7,9 @@ from jax import lax
 from pallas_kernels.arrays import rounded
 from pallas_kernels.attention.reference import Source, attend_rows
 from pallas_kernels.kv_formats.codecs import Fp8
-from pallas_kernels.matmul import portable_product, total
+from pallas_kernels.matmul import portable_product
 from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.partials import total
 from pallas_kernels.pool import PAGE_SIZE, Pool, storable
 from pallas_kernels.weights import Experts
 

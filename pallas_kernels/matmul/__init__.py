@@ -30,8 +30,8 @@ def matmul(
     """x [M, K] times the weight's transpose, as float32 partial sums [S, M, N].
 
     The op that reads the result adds the partial sums, which saves a kernel; `total` does only
-    that. S follows the weight's type and `prefill`, never M. The kernel starts to read the weight
-    before earlier kernels end, so the weight must be an argument of the program, not made in it.
+    that. S follows the weight's type and `prefill`, never M. For a weight that the program makes,
+    see `Target.overlaps`.
 
     With `spare_columns`, zeros may follow the N outputs, which saves the copy that cuts them off.
     With `fp8_rows`, x is rounded to FP8 for the matrices that are FP8 too, as `fp8.py` describes.
@@ -86,11 +86,6 @@ def portable_activation(
 ) -> jax.Array:
     *gate, up = (portable_product(x, weight, prefill, fp8_rows) for weight in weights)
     return ((jax.nn.silu(gate[0]) if gate else jnp.maximum(up, 0)) * up).astype(x.dtype)
-
-
-def total(partials: jax.Array) -> jax.Array:
-    """Adds partial sums [S, ...] in order."""
-    return functools.reduce(jnp.add, list(partials))
 
 
 def portable_product(

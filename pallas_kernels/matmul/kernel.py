@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats.planes import PANEL
 from pallas_kernels.lowering import streaming
+from pallas_kernels.matmul import activation, resident
 from pallas_kernels.matmul.block import Block, run_block, scratch_for
 from pallas_kernels.matmul.feeds import feeds_for
 from pallas_kernels.matmul.fp8 import Scheme
 from pallas_kernels.matmul.persistent import kernel as persistent
 from pallas_kernels.matmul.persistent.schedule import STORED_ROWS, Schedule, choose_schedule
-from pallas_kernels.matmul.tiles import Product, Tiles, choose
+from pallas_kernels.matmul.tiles import Product, Tiles, choose, spacer_bytes
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.target import Target
-from pallas_kernels.weights import ALIGN, Experts, Matrix, Packed, Stacked, Weight
+from pallas_kernels.weights import ALIGN, Experts, Matrix, Packed, Weight, parts_of, stack
 
 _Segment = tuple[Matrix, ...]  # A run of outputs: from one matrix, or from a gate and an up one.
 
@@ -49,16 +52,14 @@ def matmul(
     product, is_free = _product(weights, activate, rows, **how), tiles is None and schedule is None
     tiles = tiles or choose(product, target)
     if not tiles.fused:
-        both = (Stacked(sum(map(_parts, weights), ())),)
+        both = (stack(weights),)
         if is_free:
             schedule = choose_schedule(_product(both, False, rows, **how), tiles.splits, target)
         whole = dataclasses.replace(tiles, fused=True)
         partials = matmul(x, both, target, prefill, whole, False, fp8_rows, schedule)
-        sums = functools.reduce(jnp.add, list(partials[..., : both[0].shape[0]]))
-        opened, values = jnp.split(sums, 2, axis=1)
-        return (jax.nn.silu(opened) * values).astype(x.dtype)[None]
+        return activation.activate(partials, weights[0].shape[0], target)[None]
     schedule = choose_schedule(product, tiles.splits, target) if is_free else schedule
-    segments = [tuple(map(_flattened, one)) for one in zip(*map(_parts, weights), strict=True)]
+    segments = [tuple(map(_flattened, one)) for one in zip(*map(parts_of, weights), strict=True)]
     sizes = [segment[0].shape[0] for segment in segments]
     *starts, outputs = itertools.accumulate((round_up(n, ALIGN) for n in sizes), initial=0)
 
@@ -73,7 +74,10 @@ def matmul(
         out = persistent.multiply(x, segments, None, product, tiles.splits, schedule, target)
     else:
         x = pad_to(x, round_up(rows, tiles.rows), product.inputs)
-        out = _launch(work, x, segments, None, product, tiles, target)
+        if tiles.workers:
+            out = resident.multiply(x, [matrix for (matrix,) in segments], product, tiles, target)
+        else:
+            out = _launch(work, x, segments, None, product, tiles, target)
     if starts[-1] == sum(sizes[:-1]):
         return out[:, :rows]
     runs = [out[:, :rows, start : start + size] for start, size in zip(starts, sizes, strict=True)]
@@ -88,57 +92,67 @@ def grouped_matmul(
     activate: bool,
     target: Target,
     tiles: Tiles | None = None,
+    after: jax.Array | None = None,
 ) -> jax.Array:
     """Tile t of `rows` rows times expert `owners[t]`: [T * rows, N], with N left padded.
 
     An x of one tile serves as every tile. A tile whose owner is negative is left unwritten.
+    `after` may be the result of a kernel that has waited for the owners. The experts are then
+    fetched while that one runs.
     """
     matrices = tuple(weight.matrices for weight in weights)
     product = _product(matrices, activate, rows, experts=len(owners))
     segments, panels = [tuple(map(_flattened, matrices))], product.outputs // PANEL
 
-    def work(block: Block, segments: list[_Segment], owners_ref: Ref) -> None:
-        mosaic.wait_for_earlier_kernels(target)
-        owner = owners_ref[lax.axis_index("m")]
+    def work(block: Block, segments: list[_Segment], others: list[Ref]) -> None:
+        if after is None:
+            mosaic.wait_for_earlier_kernels(target)
+        owner = others[0][lax.axis_index("m")]
         pl.when(owner >= 0)(lambda: run_block(block, segments[0], owner * panels))
+        if (
+            after is not None
+        ):  # Even with no work, or the next kernel could pass the one before this.
+            mosaic.wait_for_earlier_kernels(target)
 
     x, is_lone = pad_to(x, product.inputs), len(x) < rows * len(owners)
     if not (tiles or is_lone) and (schedule := choose_schedule(product, 1, target)):
         return persistent.multiply(x, segments, owners, product, 1, schedule, target)[0]
     if (tiles := tiles or choose(product, target)).rows != rows:
         raise ValueError(f"{product.name} has no room for tiles of {rows} rows on {target.kind}")
-    return _launch(work, x, segments, owners, product, tiles, target)[0]
+    return _launch(work, x, segments, (owners, after), product, tiles, target)[0]
 
 
 def _launch(
     work: Callable[[Block, list[_Segment], Any], None],
     x: jax.Array,
     segments: list[_Segment],
-    owners: jax.Array | None,
+    others: Any,
     product: Product,
     tiles: Tiles,
     target: Target,
 ) -> jax.Array:
-    def body(x_ref: Ref, refs: list[_Segment], owners_ref: Ref, *others: Any) -> None:
+    def body(x_ref: Ref, refs: list[_Segment], other_refs: Any, *rest: Any) -> None:
         if product.rows <= (8 if product.experts else tiles.rows):  # No other block reads the same.
             streaming.read_once(target, runs_only=True)
-        work(Block(tiles, target, x_ref, *others), refs, owners_ref)
+        work(Block(tiles, target, x_ref, *rest[:4]), refs, other_refs)
 
     # The blocks that run together should share whichever operand is read more than once.
     grid = {"n": product.outputs // PANEL // tiles.panels, "split": tiles.splits}
-    grid = grid | {"m": len(x) // tiles.rows} if owners is None else {"m": len(owners)} | grid
+    grid = {"m": product.experts} | grid if product.experts else grid | {"m": len(x) // tiles.rows}
     feeds = (feed for segment in segments for feed in feeds_for(segment, target))
     tables = {feed.table: feed.table.words() for feed in feeds if feed.table}
     shape = (tiles.splits, grid["m"] * tiles.rows, product.outputs)
+    spare = spacer_bytes(product, tiles, math.prod(grid.values()), target)
+    spacer = plgpu.SMEM((spare // 4,), jnp.uint32)
     return mosaic.kernel(
         body,
         f"{product.kind}_{product.outputs}x{product.inputs}",
         target,
         grid,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype if product.activate else jnp.float32),
-        scratch_types=scratch_for(tiles, len(product.weights)),
+        scratch_types=[*scratch_for(tiles, len(product.weights)), *[spacer] * bool(spare)],
         warpgroups=tiles.warpgroups,
-    )(x, segments, owners, tables)
+    )(x, segments, others, tables)
 
 
 def _product(weights: tuple[Weight, ...], activate: bool, rows: int, **more: Any) -> Product:
@@ -146,13 +160,9 @@ def _product(weights: tuple[Weight, ...], activate: bool, rows: int, **more: Any
         format = part.format if isinstance(part, Packed) else "bfloat16"
         return format, round_up(part.shape[0], ALIGN)
 
-    parts = tuple(tuple(map(describe, _parts(weight))) for weight in weights)
+    parts = tuple(tuple(map(describe, parts_of(weight))) for weight in weights)
     inputs = round_up(weights[0].shape[1], ALIGN)
     return Product(parts, inputs, activate or len(weights) == 2, rows, **more)
-
-
-def _parts(weight: Weight) -> tuple[Matrix, ...]:
-    return weight.parts if isinstance(weight, Stacked) else (weight,)
 
 
 def _flattened(matrix: Matrix) -> Matrix:

@@ -32,3 +32,8 @@ def tables_for(formats: Iterable[str]) -> dict[str, Table]:
     """For the matrices that one block reads. A gate and an up with different grids share room."""
     needy = sorted(GRIDS.keys() & formats)
     return {format: Table(format, max(1, _COPIES[format] // len(needy))) for format in needy}
+
+
+def whole_table(format: str) -> Table:
+    """With copies that fill 128 bytes, for a block that has a processor to itself."""
+    return Table(format, 128 // (2 * GRIDS[format].width))

@@ -18,7 +18,7 @@ from pallas_kernels.arrays import round_up
 from pallas_kernels.formats.layouts import GRIDS, LAYOUTS
 from pallas_kernels.formats.planes import PANEL, STRIP
 from pallas_kernels.matmul import fp8
-from pallas_kernels.matmul.tables import tables_for
+from pallas_kernels.matmul.tables import tables_for, whole_table
 from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN
 
@@ -37,6 +37,7 @@ class Tiles:
     splits: int = 1  # Blocks that share a panel's inputs, each giving one partial sum.
     fused: bool = True  # If not, a gate and an up are one wide product, which may be split.
     warpgroups: int = 1  # With two, a fused gate and up have one each.
+    workers: int = 0  # If any, `resident.py` runs, with this many warpgroups in each block.
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,23 @@ def share(split: jax.Array, inputs: int, splits: int, depth: int) -> tuple[jax.A
 def choose(product: Product, target: Target) -> Tiles:
     entry = measured().get(target.kind, {}).get(product.name, {})
     changes = {name: entry[name] for name in FIXED if name in entry} | entry.get(product.bucket, {})
-    return dataclasses.replace(by_rule(product, target, changes.get("fused")), **changes)
+    tiles = dataclasses.replace(by_rule(product, target, changes.get("fused")), **changes)
+    return _resident(product, tiles, target) or tiles
+
+
+def _resident(product: Product, tiles: Tiles, target: Target) -> Tiles | None:
+    """For a wide IQ2 matrix and one tile of eight rows."""
+    format, *others = product.formats
+    if others or format not in GRIDS or GRIDS[format].width != 8 or not target.is_hopper:
+        return None
+    if product.experts or product.prefill or (product.activate and tiles.fused):
+        return None
+    made = dataclasses.replace(tiles, depth=2 * STRIP, stages=2, workers=6)
+    jobs = len(product.weights) * product.outputs // PANEL * made.splits
+    weights = made.workers * made.stages * 4 * LAYOUTS[format].words(made.depth)
+    size = whole_table(format).nbytes + weights + 2 * made.rows * product.inputs // made.splits
+    suits = product.rows <= 8 and product.inputs % (made.splits * made.depth) == 0
+    return made if suits and jobs >= 4 * target.processors and target.holds(size + 2048) else None
 
 
 @functools.cache
@@ -156,6 +173,18 @@ def shared_bytes(product: Product, tiles: Tiles) -> int:
     tables = (table.nbytes for format in product.formats for table in tables_for([format]).values())
     own = tiles.stages * tiles.rows * tiles.depth * 2 + max(tables, default=0)
     return tiles.warpgroups * own + panels * round_up(tiles.stages * panel, 1024)
+
+
+def spacer_bytes(product: Product, tiles: Tiles, blocks: int, target: Target) -> int:
+    """Shared memory that a block takes only to keep others off its processor.
+
+    A kernel that starts beside another has its blocks heaped on whichever processors are free,
+    and the fullest then decides its time. Short blocks and many blocks even out by themselves.
+    """
+    each, inputs = -(-blocks // target.processors), product.inputs // tiles.splits
+    if not (target.is_hopper and target.overlaps) or each > 4 or inputs < 1024:
+        return 0
+    return max(0, target.shared_memory // (each + 1) + 1024 - shared_bytes(product, tiles))
 
 
 def _fastest(product: Product, processors: int, fused: bool | None) -> Tiles:

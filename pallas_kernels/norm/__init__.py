@@ -6,6 +6,7 @@ import jax
 
 from pallas_kernels.native import ops as native
 from pallas_kernels.norm import reference
+from pallas_kernels.partials import Partials, total
 from pallas_kernels.target import Choice, Target
 
 
@@ -16,21 +17,20 @@ def choose_add_norm(target: Target) -> Choice:
 @functools.partial(jax.jit, static_argnames=("eps", "dtype", "target"))
 def add_norm(
     residual: jax.Array,
-    partials: jax.Array,
+    partials: Partials,
     scale: jax.Array,
     *,
     eps: float,
     dtype: str,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
-    """Adds partial sums [S, M, K] to residual [M, K], then normalises it and scales it by [K].
+    """Adds `partials` to residual [M, K], then normalises it and scales it by [K].
 
     All three are float32. Returns the new residual, and the normalised rows in `dtype`.
     """
-    if choose_add_norm(target).native:
-        return native.add_norm(residual, partials, scale, eps, dtype)
-    if not choose_add_norm(target).kernel:
-        return reference.add_norm(residual, partials, scale, eps, dtype)
-    from pallas_kernels.norm import kernel
+    if (choice := choose_add_norm(target)).kernel:
+        from pallas_kernels.norm import kernel
 
-    return kernel.add_norm(residual, partials, scale, eps, dtype, target)
+        return kernel.add_norm(residual, partials, scale, eps, dtype, target)
+    sums = partials if isinstance(partials, jax.Array) else total(partials)[None]
+    return (native if choice.native else reference).add_norm(residual, sums, scale, eps, dtype)

@@ -51,5 +51,5 @@ def recur(
     if (wide := shape.widened) is None:
         return kernel.recur(partials, weights, state, runs, shape, width, target, prefill)
     inputs = widening.widen(partials, weights, shape)
-    rows, state = kernel.recur(*inputs, state, runs, wide, width, target, prefill)
+    rows, state = kernel.recur(*inputs, state, runs, wide, width, target.without_overlap(), prefill)
     return widening.narrow(rows, shape), state

@@ -19,10 +19,6 @@ from pallas_kernels.recurrent.shapes import TILE, Recurrence, Runs
 CHUNK = 64  # Tokens in a run of prefill.
 LINE = plgpu.Layout.WG_STRIDED((TILE,), vec_size=1)
 PER_COLUMN = WGMMA.reduce(0)
-# A warp a row, with four neighbours in each thread.
-WIDE_ROWS = plgpu.Layout.TILED(
-    plgpu.Tiling(((4, TILE), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
-)
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import WIDE_ROWS, Ref
 from pallas_kernels.recurrent import blocks
-from pallas_kernels.recurrent.blocks import CHUNK, WIDE_ROWS, along_rows, down_columns, line, load
+from pallas_kernels.recurrent.blocks import CHUNK, along_rows, down_columns, line, load
 from pallas_kernels.recurrent.shapes import (
     PAST,
     TAPS,

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.matmul import total
-from pallas_kernels.mosaic import Ref
-from pallas_kernels.recurrent.blocks import WIDE_ROWS, along_rows, down_columns, load, silu
+from pallas_kernels.mosaic import WIDE_ROWS, Ref
+from pallas_kernels.partials import total
+from pallas_kernels.recurrent.blocks import along_rows, down_columns, load, silu
 from pallas_kernels.recurrent.chunks import prepare_chunks
 from pallas_kernels.recurrent.convolution import convolve
 from pallas_kernels.recurrent.scan import scan

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.arrays import pad_to, rounded
-from pallas_kernels.matmul import total
 from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.partials import total
 from pallas_kernels.recurrent.shapes import (
     UNIT_EPS,
     Recurrence,

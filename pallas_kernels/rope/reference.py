@@ -7,8 +7,8 @@ from jax import lax
 from pallas_kernels.arrays import pad_to, rounded
 from pallas_kernels.kv_formats import KV_FORMATS
 from pallas_kernels.kv_formats.codecs import Parts
-from pallas_kernels.matmul import total
 from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.partials import total
 from pallas_kernels.pool import PAGE_SIZE, Pool, head_dim_of, kv_heads_of, query_rows, storable
 
 

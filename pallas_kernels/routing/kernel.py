@@ -1,4 +1,10 @@
-"""The Mosaic GPU routing: a warp a token, which takes the best remaining expert again and again."""
+"""The Mosaic GPU routing: a block a token, which takes the best remaining expert again and again.
+
+It compares floats by their bits, because a warp reduces integers in one instruction.
+"""
+
+import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -8,73 +14,96 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.mosaic import WARP_ROWS, Ref
+from pallas_kernels.matmul.activation import activate_tile, tiles_of
+from pallas_kernels.mosaic import Ref
 from pallas_kernels.routing.reference import TINY, Routing
 from pallas_kernels.target import Target
 
-_TOKENS, _LANES = 4, 32
+_LANES, _LEAST = 32, -(2**31)
+# Every warp has the whole row, so none waits for another.
+_ROW = plgpu.Layout.TILED(
+    plgpu.Tiling(((_LANES,), (1,))),
+    warp_dims=(plgpu.Replicated(4),),
+    lane_dims=(-2,),
+    vector_dim=-1,
+)
 
 
 def route(
-    logits: jax.Array, bias: jax.Array | None, routing: Routing, target: Target
-) -> tuple[jax.Array, jax.Array]:
-    splits, rows, columns = logits.shape
-    width, places = round_up(routing.experts, _LANES), round_up(routing.chosen, _LANES)
-    padded = round_up(rows, _TOKENS)
+    partials: jax.Array,
+    bias: jax.Array | None,
+    routing: Routing,
+    tokens: int,
+    target: Target,
+    shared_size: int = 0,
+) -> tuple[jax.Array, ...]:
+    """A shared expert's gate and up may come before the logits. More blocks then activate them."""
+    (_, rows, columns), width = partials.shape, round_up(routing.experts, _LANES)
+    inner = [jax.ShapeDtypeStruct((rows, shared_size), jnp.bfloat16)] if shared_size else []
 
-    def body(logits_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref) -> None:
-        tokens = pl.ds(lax.axis_index("tile") * _TOKENS, _TOKENS)
+    def body(partials_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, *inner: Ref) -> None:
+        block = lax.axis_index("block")
         mosaic.wait_for_earlier_kernels(target)
-        parts = (logits_ref.at[split, tokens, :width] for split in range(splits))
-        x, *rest = (plgpu.load(part, layout=WARP_ROWS, optimized=False) for part in parts)
-        scores = keys = _scores(sum(rest, x), routing)
-        if bias_ref is not None:
-            offsets = plgpu.load(bias_ref, layout=WARP_ROWS.reduce(0), optimized=False)
-            keys += plgpu.layout_cast(lax.broadcast_in_dim(offsets, x.shape, [1]), WARP_ROWS)
-        ids_ref[tokens], shares_ref[tokens] = _best(scores, keys, places, routing)
 
-    ids, shares = mosaic.kernel(
-        body,
-        "route",
-        target,
-        {"tile": padded // _TOKENS},
-        out_type=[jax.ShapeDtypeStruct((padded, places), t) for t in (jnp.int32, jnp.float32)],
-    )(pad_to(logits, padded, max(width, columns)), None if bias is None else pad_to(bias, width))
-    return ids[:rows, : routing.chosen], shares[:rows, : routing.chosen]
+        @pl.when(block < tokens)
+        def _() -> None:
+            logits_ref = partials_ref.at[:, block, 2 * shared_size :]
+            _route(logits_ref, bias_ref, ids_ref.at[block], shares_ref.at[block], routing)
+
+        if inner:
+            pl.when(block >= tokens)(lambda: activate_tile(partials_ref, inner[0], block - tokens))
+
+    out_type = (
+        jax.ShapeDtypeStruct((tokens, routing.chosen), jnp.int32),
+        jax.ShapeDtypeStruct((tokens, routing.chosen + routing.shared_gate), jnp.float32),
+        *inner,
+    )
+    grid = {"block": tokens + sum(map(tiles_of, inner))}
+    return mosaic.kernel(body, "route", target, grid, out_type=out_type)(
+        pad_to(partials, max(2 * shared_size + width, columns)),
+        None if bias is None else pad_to(bias, width),
+    )
+
+
+def _route(logits_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, routing: Routing) -> None:
+    """One token's."""
+    load = functools.partial(plgpu.load, layout=_ROW, optimized=False)
+    splits, width = range(logits_ref.shape[0]), round_up(routing.experts, _LANES)
+    logits = functools.reduce(jnp.add, (load(logits_ref.at[split, :width]) for split in splits))
+    gates = [logits_ref[split, routing.experts] for split in splits if routing.shared_gate]
+    scores = _scores(logits, routing)
+    keys = scores if bias_ref is None else scores + load(bias_ref)
+    ids, shares = zip(*_best(scores, keys, routing), strict=True)
+    mass = functools.reduce(jnp.add, shares) + TINY if routing.normalise else 1.0
+    for rank, (best, share) in enumerate(zip(ids, shares, strict=True)):
+        ids_ref[rank], shares_ref[rank] = best, share * (routing.scale / mass)
+    if gates:
+        shares_ref[routing.chosen] = _sigmoid(functools.reduce(jnp.add, gates))
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    return 1 / (1 + jnp.exp(-x))
 
 
 def _scores(logits: jax.Array, routing: Routing) -> jax.Array:
     if routing.scoring == "sigmoid":
-        return 1 / (1 + jnp.exp(-logits))
-    width = logits.shape[1]
-    logits = jnp.where(_columns(width) < routing.experts, logits, -jnp.inf)
-    powers = jnp.exp(logits - _spread(logits.max(axis=1), width))
-    return powers * _spread(1 / powers.sum(axis=1), width)
+        return _sigmoid(logits)
+    logits = jnp.where(_columns(logits) < routing.experts, logits, -jnp.inf)
+    powers = jnp.exp(logits - logits.max())
+    return powers * (1 / powers.sum())
 
 
 def _best(
-    scores: jax.Array, keys: jax.Array, places: int, routing: Routing
-) -> tuple[jax.Array, jax.Array]:
-    width = scores.shape[1]
-    expert, place = _columns(width), _columns(places)
-    keys = jnp.where(expert < routing.experts, keys, -jnp.inf)
-    ids, shares = 0 * place, 0.0 * place.astype(jnp.float32)
-    for rank in range(routing.chosen):
-        tied = keys == _spread(keys.max(axis=1), width)  # NaN ties with nothing.
-        best = jnp.minimum(jnp.where(tied, expert, width).min(axis=1), routing.experts - 1)
-        taken = expert == _spread(best, width)
-        share = jnp.where(taken, scores, 0.0).sum(axis=1)
-        ids = jnp.where(place == rank, _spread(best, places), ids)
-        shares = jnp.where(place == rank, _spread(share, places), shares)
-        keys = jnp.where(taken, -jnp.inf, keys)
-    if routing.normalise:
-        shares *= _spread(1 / (shares.sum(axis=1) + TINY), places)
-    return ids, shares * routing.scale
+    scores: jax.Array, keys: jax.Array, routing: Routing
+) -> Iterator[tuple[jax.Array, jax.Array]]:
+    expert = _columns(scores)
+    keys = lax.bitcast_convert_type(keys, jnp.int32)
+    keys = jnp.where(expert < routing.experts, jnp.where(keys < 0, _LEAST - keys, keys), _LEAST)
+    for _ in range(routing.chosen):
+        best = jnp.where(keys == keys.max(), expert, routing.experts - 1).min()
+        yield best, jnp.where(expert == best, scores, 0.0).sum()
+        keys = jnp.where(expert == best, _LEAST, keys)
 
 
-def _columns(width: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, (_TOKENS, width), 1, layout=WARP_ROWS)
-
-
-def _spread(per_token: jax.Array, width: int) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(per_token, (_TOKENS, width), [0]), WARP_ROWS)
+def _columns(row: jax.Array) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, row.shape, 0, layout=_ROW)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.arrays import halving_sum
-from pallas_kernels.matmul import total
+from pallas_kernels.partials import total
 
 TINY = 1e-20  # Keeps a sum of sigmoids from being zero.
 
@@ -20,12 +20,13 @@ class Routing:
     scoring: Literal["softmax", "sigmoid"]
     normalise: bool  # Whether the chosen scores are divided by their sum.
     scale: float = 1.0
+    shared_gate: bool = False  # Whether one more logit gives a shared expert's share.
 
 
 def route(
     logits: jax.Array, bias: jax.Array | None, routing: Routing
 ) -> tuple[jax.Array, jax.Array]:
-    logits = total(logits)[:, : routing.experts]
+    logits, gate = jnp.split(total(logits), [routing.experts], axis=1)
     if routing.scoring == "sigmoid":
         scores = jax.nn.sigmoid(logits)
     else:
@@ -35,4 +36,5 @@ def route(
     shares = jnp.take_along_axis(scores, ids, axis=1)
     if routing.normalise:
         shares /= halving_sum(shares) + TINY
-    return ids, shares * routing.scale
+    gates = [jax.nn.sigmoid(gate[:, :1])] * routing.shared_gate
+    return ids, jnp.hstack([shares * routing.scale, *gates])

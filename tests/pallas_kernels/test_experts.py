@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import HOPPER, PORTABLE, BiasedGlu, Routing, mix_experts, route, squared_matmul
+import pallas_kernels as ops
+from pallas_kernels import HOPPER, PORTABLE, BiasedGlu, Routing, route, squared_matmul
 from tests.support.kernels import (
     KERNEL,
     ON_GPU,
@@ -20,7 +21,7 @@ from tests.support.kernels import (
 from tests.support.weights import random_experts, random_weight
 
 ROUTINGS = [
-    Routing(256, 8, "softmax", normalise=True),
+    Routing(256, 8, "softmax", normalise=True, shared_gate=True),
     Routing(5, 2, "softmax", normalise=False),
     Routing(240, 22, "sigmoid", normalise=True, scale=2.5),
 ]
@@ -31,20 +32,47 @@ ROUNDINGS = 2**-6  # Two products of rounded weights, with a rounded activation 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing_equals_float64(target, routing):
     count, sigmoid = routing.experts, routing.scoring == "sigmoid"
-    logits = normal(0, 3, 7, count + 1).at[:, :, count].set(50)  # The last column is no expert.
+    logits = normal(0, 3, 8, count + 1).at[:, :, count].add(2)  # The last column is no expert.
     logits = logits.at[:, 0, 1:4].set(3).at[:, 6].set(jnp.nan)
     bias = (normal(1, count) / 4 - 2).at[1:4].set(-1) if sigmoid else None
-    ids, shares = run(route, logits, bias, routing=routing, target=target)
+    ids, shares = run(route, logits, bias, routing=routing, tokens=7, target=target)
 
     powers = np.exp(f64(logits).sum(axis=0)[:6, :count])
     scores = powers / (1 + powers if sigmoid else powers.sum(axis=1, keepdims=True))
     best = np.argsort(-scores - (f64(bias) if sigmoid else 0), kind="stable")[:, : routing.chosen]
     want = np.take_along_axis(scores, best, axis=1)
     want *= routing.scale / (want.sum(axis=1, keepdims=True) if routing.normalise else 1)
+    if routing.shared_gate:
+        want = np.column_stack([want, 1 / (1 + np.exp(-f64(logits).sum(axis=0)[:6, count]))])
     np.testing.assert_array_equal(ids[:6], best)
     np.testing.assert_allclose(shares[:6], want, rtol=1e-5)
     assert ((ids[6] >= 0) & (ids[6] < count)).all()
     assert np.isnan(shares[6]).any()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_routing_beside_a_shared_expert_equals_float64(target):
+    routing = Routing(5, 2, "softmax", normalise=False, shared_gate=True)
+    shapes = {(6, 128): "bfloat16", (256, 128): "q8_0"}
+    router, up = (random_weight(0, *pair, target) for pair in shapes.items())
+    x, gate = normal(0, 16, 128, dtype=jnp.bfloat16), random_weight(1, up.shape, "q8_0", target)
+    how = {"routing": routing, "tokens": 11, "target": target}
+    ids, shares, inner = run(ops.route_beside, x, router, gate, up, None, **how)
+
+    logits, gates, ups = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in (router, gate, up))
+    powers = np.exp(logits[:11])
+    scores = powers[:, :5] / powers[:, :5].sum(axis=1, keepdims=True)
+    np.testing.assert_array_equal(ids, np.argsort(-scores)[:, :2])
+    want = np.column_stack([-np.sort(-scores)[:, :2], powers[:, 5] / (1 + powers[:, 5])])
+    np.testing.assert_allclose(shares, want, rtol=1e-4)
+    assert error(inner, gates / (1 + np.exp(-gates)) * ups) < ROUNDINGS
+
+
+def mix_experts(x, *arguments, target, **options):
+    """Added up by the norm, as in a model."""
+    mixed = ops.mix_experts(x, *arguments, target=target, **options)
+    zeros = jnp.zeros(jax.eval_shape(ops.total, mixed).shape)
+    return ops.add_norm(zeros, mixed, zeros[0], eps=1.0, dtype="float32", target=target)[0]
 
 
 def experts(count, hidden, size, formats, target):
@@ -79,6 +107,7 @@ def in_float64(x, ids, shares, first, down, order=slice(None)):
         (("bfloat16",) * 3, 100, 72, 11, False),
         (("q4_k", "q4_k", "q6_k"), 256, 256, 1, False),
         (("iq2_xxs", "nvfp4"), 256, 144, 64, True),
+        (("q8_0",) * 2, 128, 128, 4, False),
         thorough(("iq2_xs", "iq3_xxs", "iq4_xs"), 256, 256, 11, False),
         thorough(("mxfp4",) * 3, 320, 320, 64, True),
     ],
@@ -89,6 +118,20 @@ def test_experts_equal_float64(target, formats, hidden, size, tokens, prefill):
     got = run(mix_experts, *arguments, target=target, prefill=prefill)
     assert error(got[:tokens], in_float64(*arguments)) < ROUNDINGS
     assert not got[tokens:].any()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_shared_expert_takes_the_last_share(target, tokens):
+    x, (ids, shares) = normal(0, 8, 100, dtype=jnp.bfloat16), choices(tokens, 5, 2)
+    weights = experts(5, 100, 72, ("bfloat16",) * 3, target)
+    shared, gates = normal(1, 2, 8, 100), normal(2, tokens, 1)
+    arguments = (x, ids, jnp.hstack([shares, gates]), *weights)
+    how = {"shared": shared, "target": target, "prefill": False}
+    want = in_float64(x, ids, shares, *weights) + f64(gates) * f64(shared).sum(axis=0)[:tokens]
+    for got in (run(mix_experts, *arguments, **how), ops.total(ops.mix_experts(*arguments, **how))):
+        assert error(got[:tokens], want) < ROUNDINGS
+        assert not got[tokens:].any()
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -142,7 +185,7 @@ def test_squared_matmul_equals_float64(target):
 
 
 @pytest.mark.parametrize("format", [thorough("bfloat16"), "q8_0"])
-@pytest.mark.parametrize(("counts", "prefill"), [((40, 8, 1), False), ((256, 64), True)])
+@pytest.mark.parametrize(("counts", "prefill"), [((40, 8, 4, 1), False), ((256, 64), True)])
 @pytest.mark.optimised
 def test_a_tokens_bits_ignore_its_neighbours(format, counts, prefill):
     target = KERNEL if ON_GPU else PORTABLE
@@ -188,4 +231,4 @@ def test_lowers_for_cuda(tokens, prefill):
 def test_routing_lowers_for_cuda(routing):
     logits = jax.ShapeDtypeStruct((4, 8, 384), jnp.float32)
     bias = jax.ShapeDtypeStruct((routing.experts,), jnp.float32)
-    assert "mosaic_gpu" in lower_for_cuda(route, logits, bias, routing=routing)
+    assert "mosaic_gpu" in lower_for_cuda(route, logits, bias, routing=routing, tokens=5)

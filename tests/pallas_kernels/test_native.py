@@ -24,6 +24,7 @@ from pallas_kernels import (
     repack,
     squared_matmul,
     stack,
+    total,
 )
 from pallas_kernels.formats import lanes
 from pallas_kernels.formats.encodings import ENCODINGS
@@ -189,7 +190,7 @@ def test_experts_equal_their_own_products(kind):
         one = functools.partial(pack, format="bfloat16", target=target)
         *first, down = (Experts(jax.lax.map(one, each)) for each in values)
         how = {"orders": orders, "sets": 2, "target": target, "prefill": False}
-        return mix_experts(x, ids, shares, tuple(first), down, None, glu, **how)
+        return total(mix_experts(x, ids, shares, tuple(first), down, None, glu, **how))
 
     x, shares = inputs(tokens, size), normal(9, tokens, 2)
     got = mixed(NATIVE, x, ids, shares)

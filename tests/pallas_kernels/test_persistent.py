@@ -1,4 +1,4 @@
-"""Hopper's kernel for many rows, and its FP8 products."""
+"""Hopper's kernels that keep a block on each processor, and its FP8 products."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from pallas_kernels import HOPPER, Experts, gated_matmul, matmul, repack, stack
 from pallas_kernels.formats.layouts import LAYOUTS
 from pallas_kernels.matmul import decoders, fp8
 from pallas_kernels.matmul.persistent.schedule import Schedule, choose_schedule
-from pallas_kernels.matmul.tiles import Product, choose
+from pallas_kernels.matmul.tiles import Product, Tiles, choose
 from tests.support import ptx
 from tests.support.kernels import (
     KERNEL,
@@ -62,6 +62,18 @@ def test_it_agrees_with_the_other_kernel(formats, schedule, how):
         np.testing.assert_array_equal(got, want)
     else:  # The interpreter multiplies with XLA's dot, whose bits follow the tile.
         assert error(got, want) < (1e-5 if got.dtype == jnp.float32 else 2**-8)
+
+
+@runs_kernels
+@on_hopper
+@pytest.mark.parametrize(("format", "workers"), [("iq2_s", 3), slow_to_interpret("iq2_xxs", 6)])
+def test_warpgroups_that_share_a_table_agree_with_the_other_kernel(format, workers):
+    """Some have more jobs than others, and a job has more steps than there are stages."""
+    x = normal(0, 8, 1536, dtype=jnp.bfloat16)
+    weights = (stack([random_weight(seed, (128, 1536), format, FEW) for seed in range(2)]),)
+    each = (Tiles(8, 1, 256, 2, splits=2, workers=count) for count in (0, workers))
+    want, got = (multiply(x, weights, prefill=False, tiles=tiles) for tiles in each)
+    np.testing.assert_array_equal(got, want)
 
 
 @runs_kernels

@@ -84,7 +84,7 @@ def multiply(
         _run(_Block(target, parts, out_ref, *rest))
 
     buffers = [ring.buffers() for ring in rings]
-    cluster = {"cluster": (schedule.cluster,), "cluster_names": ("member",)}
+    cluster: Any = {"cluster": (schedule.cluster,), "cluster_names": ("member",)}
     return mosaic.kernel(
         body,
         f"{product.kind}_{product.outputs}x{product.inputs}",
