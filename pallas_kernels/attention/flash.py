@@ -144,7 +144,8 @@ def attend(walk: Walk) -> tuple[jax.Array, jax.Array]:
     else:
         plgpu.barrier_arrive(scratch.free.at[_KEYS])
     plgpu.barrier_wait(scratch.queries_arrived)
-    peak, mass, out = lax.fori_loop(0, walk.steps, step, nothing_yet(job.pages.value_size))
+    steps = jnp.maximum(walk.steps, 1)  # So it is. A way round the loop would spill registers.
+    peak, mass, out = lax.fori_loop(0, steps, step, nothing_yet(job.pages.value_size))
     if job.mask != CAUSAL:  # A row that saw no key gives zeros, and its peak gives it no weight.
         mass = jnp.maximum(mass, 1.0)
     return out * spread(value_scale / mass, out), peak + jnp.log(mass) * math.log2(math.e)
@@ -155,9 +156,9 @@ def _take_page(
 ) -> Running:
     """A lone warpgroup's step. It decodes any values while the tensor cores score the keys."""
     pages, buffers, stage = walk.job.pages, walk.scratch.pages, walk.wait_for(step)
-    keys, gain = pages.keys(buffers, stage)
+    keys = pages.keys(buffers, stage)
     scores = _scores(walk, keys, lambda: pages.prepare_values(buffers, stage, walk.written(step)))
-    scores *= gain * factor
+    scores *= pages.gain(buffers, stage) * factor
     if pages.frees_stage:
         plgpu.commit_smem()
         walk.refill(step)

@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.kv_formats import KV_FORMATS
-from pallas_kernels.kv_formats.decoders import DECODERS, Fp8, Int8
+from pallas_kernels.kv_formats.decoders import DECODERS, Int8
+from pallas_kernels.kv_formats.registers import e4m3
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool
 from pallas_kernels.target import Target
@@ -37,9 +38,12 @@ class PlainPages:
         """Where one page and head of each of `arrays` lands."""
         return [buffers.at[stage]]
 
-    def keys(self, buffers: Any, stage: jax.Array) -> tuple[Ref, jax.Array | float]:
-        """The keys, and what their scores must be multiplied by."""
-        return buffers.at[stage, :PAGE_SIZE], 1.0
+    def keys(self, buffers: Any, stage: jax.Array) -> Ref:
+        return buffers.at[stage, :PAGE_SIZE]
+
+    def gain(self, buffers: Any, stage: jax.Array) -> jax.Array | float:
+        """What the keys' scores must be multiplied by."""
+        return 1.0
 
     def prepare_values(self, buffers: Any, stage: jax.Array, written: jax.Array) -> None:
         """`written` counts the page's tokens. The caller then commits shared memory."""
@@ -68,7 +72,7 @@ class Fp8LatentPages(LatentPages):
 
     def __init__(self, pool: Pool, rank: int, target: Target) -> None:
         super().__init__(pool[0], rank)
-        self._decoder, words = Fp8(target), pool[0].shape[-1]
+        self._target, words = target, pool[0].shape[-1]
         self._tile = mosaic.swizzled((PAGE_SIZE, 2 * words), jnp.bfloat16)
         # Without room for the queries, the tile and a page, a page lands in the tile.
         self.frees_stage = target.holds(mosaic.shared_bytes([self._tile] * 2 + [self._codes(1)]))
@@ -84,13 +88,13 @@ class Fp8LatentPages(LatentPages):
         _, staged = buffers
         return [staged.at[stage]]
 
-    def keys(self, buffers: Any, stage: jax.Array) -> tuple[Ref, jax.Array | float]:
+    def keys(self, buffers: Any, stage: jax.Array) -> Ref:
         tile, staged = buffers
-        rows = self._decoder.tile([staged.at[stage]], None)
+        codes = plgpu.load(staged.at[stage], layout=mosaic.WGMMA)
         plgpu.commit_smem()  # Every warp is done with these codes, and the last page's values.
-        tile[...] = rows
+        tile[...] = jnp.concatenate([e4m3(codes, byte, self._target) for byte in (0, 1)], axis=1)
         plgpu.commit_smem()
-        return tile, 1.0
+        return tile
 
     def values(self, buffers: Any, stage: jax.Array) -> Ref:
         tile, _ = buffers
@@ -108,9 +112,10 @@ class PackedPages:
         self._keys, self._values = (DECODERS[type(c)](target) for c in KV_FORMATS[kv_dtype])
         self._tile = mosaic.swizzled((PAGE_SIZE, size), jnp.bfloat16)
         # Without room for the queries, two tiles and a page, the values overwrite the keys.
-        self._tiles = 1 + target.holds(mosaic.shared_bytes([[self._tile] * 3, self._stages(1)]))
+        has_room = target.holds(mosaic.shared_bytes([[self._tile] * 3, self._stages(1)]))
         # Int8's scores need the page's stage.
-        self.shares_work = self._tiles == 2 and not isinstance(self._keys, Int8)
+        self.shares_work = has_room and not isinstance(self._keys, Int8)
+        self._tiles = 1 + (has_room if target.is_hopper else self.shares_work)
         parts = zip(jax.tree.leaves(pool), jax.tree.leaves(self._sides), strict=True)
         self.arrays = [array.reshape(-1, *part.copied_shape) for array, part in parts]
 
@@ -123,20 +128,23 @@ class PackedPages:
     def destinations(self, buffers: Any, stage: jax.Array) -> list[Ref]:
         return [buffer.at[stage] for side in buffers[1] for buffer in side]
 
-    def keys(self, buffers: Any, stage: jax.Array) -> tuple[Ref, jax.Array | float]:
+    def keys(self, buffers: Any, stage: jax.Array) -> Ref:
         tile, parts = self._side(buffers, 0, stage)
         if self._tiles == 1:
             plgpu.commit_smem()
-        tile[...] = self._keys.tile(parts, None)
+        self._keys.fill(tile, parts, None)
         plgpu.commit_smem()  # It also shows that every warp is done with the last page's values.
-        return tile, self._keys.gain(parts)
+        return tile
+
+    def gain(self, buffers: Any, stage: jax.Array) -> jax.Array | float:
+        return self._keys.gain(self._side(buffers, 0, stage)[1])
 
     def prepare_values(self, buffers: Any, stage: jax.Array, written: jax.Array) -> None:
         tile, parts = self._side(buffers, 1, stage)
         if self._tiles == 1:
             plgpu.wgmma_wait(0)
             plgpu.commit_smem()
-        tile[...] = self._values.tile(parts, written)
+        self._values.fill(tile, parts, written)
 
     def values(self, buffers: Any, stage: jax.Array) -> Ref:
         return buffers[0][-1]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.pages import Pages
+from pallas_kernels.attention.pages import PackedPages, Pages
 from pallas_kernels.pool import PAGE_SIZE
 from pallas_kernels.target import Target
 
@@ -82,6 +82,9 @@ def choose(
     count = min(count, -(-columns // run))
     # A batch fills the processors anyway, and would only pay to launch blocks that find no page.
     blocks = 64 if tiles <= 8 else 32 if tiles <= 16 else 16
+    alone = isinstance(pages, PackedPages) and warpgroups == 1
+    if pages.value_size > 128 and (alone or not target.is_hopper):
+        return Splits(count, run, count, stages, warpgroups)  # A loop would spill registers.
     if batch < _SHARED_FROM or not target.is_hopper:
         return Splits(count, run, min(count, blocks), stages, warpgroups)
     shares = max(batch + batch // 2, 2 * target.processors * batch // tiles)

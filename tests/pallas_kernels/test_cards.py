@@ -53,18 +53,23 @@ def test_a_decoder_alone_assembles(format):
     ("card", "pattern"),
     [
         # With more shared memory, these take more stages, tiles or warpgroups.
-        ("a100-80gb", r"256, (bfloat16|fp8)$|latent.*fp8$|Delta.*prefill|experts iq2.*prefill"),
+        ("a100-80gb", r"256, (fp8|q8k_tq3v)$|latent.*fp8$|Delta.*prefill|experts iq2.*prefill"),
         ("b200", r"256, fp8$|latent.*fp8$"),
         ("rtx5090", r"128, bfloat16$"),
-        ("spark", r"matmul nvfp4$"),
-        *(thorough(card, "") for card in ("a100-80gb", "rtx3090", "b200", "rtx5090", "spark")),
+        ("spark", r"matmul nvfp4$|256, bfp8$"),
+        *(
+            thorough(one, "")
+            for one in ("a100-80gb", "rtx3090", "b200", "rtx5090", "spark", "h100")
+        ),
     ],
 )
-def test_the_whole_compiler_takes_the_kernels_for_a_card(card, pattern):
+def test_the_compiler_takes_the_kernels_for_a_card_and_no_decode_kernel_spills(card, pattern):
     need_cuda_plugin()
-    architecture = find_card(card).target.architecture
     for name, kernels in ptx_of(matching(pattern), card).items():
-        assert all(f".target {architecture}" in ptx for ptx in kernels), name
+        for ptx in kernels:
+            architecture = re.search(r"\.target (\w+)", ptx)[1]
+            assert architecture.startswith(find_card(card).target.architecture), name
+            assert SAMPLES[name].prefill or not spilled_bytes(ptx, architecture), name
 
 
 @pytest.mark.parametrize("pattern", ["segment", thorough(r"^matmul \w+$")])

@@ -65,7 +65,7 @@ def main(card, compiled_as, *names):
     # A Spark's programs need an Arm host to compile on, and its kernels do not.
     (device,) = absent_devices(dataclasses.replace(find_card(compiled_as), integrated=False))
     there = jax.sharding.SingleDeviceSharding(device)
-    for sample in (sample for sample in samples() if sample.name in names):
+    for sample in (sample for sample in samples(every=True) if sample.name in names):
         print(_SAMPLE + sample.name, flush=True)
         types = jax.eval_shape(functools.partial(sample.inputs, target))
         run = jax.jit(functools.partial(sample.run, target, sample.sequences))
