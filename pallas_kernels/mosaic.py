@@ -94,9 +94,10 @@ def fetch_run(source: Ref, destination: Ref, arrived: Ref) -> None:
 
 
 def wait_for_earlier_kernels(target: Target) -> None:
-    """Until this returns, a block may read weights and must touch no other global memory.
+    """Until this returns, a block must write no global memory.
 
-    The next kernel then starts beside this one, and runs up to its own wait.
+    It may read weights, and whatever the kernel before it has waited for. After it, the next
+    kernel starts beside this one, and runs up to its own wait.
     """
     if target.is_hopper and target.overlaps and not target.interpret:
         plgpu.griddepcontrol_wait()

@@ -23,6 +23,7 @@ class Moe(nnx.Module):
     ) -> None:
         count, width = shape.experts, shape.latent_size or hidden
         owned, inner = split.experts(count), split.expert_width(shape.size)
+        assert not (shape.shared_gate and shape.latent_size), "their results are added as one"
 
         def experts(part: str, outputs: int, inputs: int, **shards: Any) -> tuple[Any, Any]:
             source = (f"{name}.experts.{part}_proj.weight", (count * outputs, inputs))

@@ -182,12 +182,14 @@ class Decoder(nnx.Module):
             batch = dataclasses.replace(batch, compute=compute)
         with jax.named_scope("embed"):
             placements = place(batch, self.config)
-        stream, updated, streams = (jnp.zeros_like(x), x[None]), [], []
-        for block, state in zip(self.blocks, states, strict=True):
+        stream, updated, sums = (jnp.zeros_like(x), x[None]), [], {}
+        for index, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
             stream, state = block(stream, state, batch, placements)
             updated.append(state)
-            streams.append(stream)
-        tapped = tuple(streams[i][0] + ops.total(streams[i][1]) for i in taps)
+            if index in taps:  # Now, or XLA would keep all the experts' results until the end.
+                whole = stream[0] + ops.total(stream[1])
+                stream, sums[index] = jax.lax.optimization_barrier((stream, whole))
+        tapped = tuple(sums[index] for index in taps)
         return Pass(self.norm(*stream, batch.compute)[1], tuple(updated), tapped)
 
     def commit(self, batch: Batch, states: Sequence[Any]) -> tuple[Any, ...]:

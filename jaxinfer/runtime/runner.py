@@ -176,8 +176,8 @@ class DeviceRunner:
 
     def _stage(self, like: jax.ShapeDtypeStruct) -> np.ndarray:
         """Holds earlier pixels, which the tower ignores. New memory takes milliseconds to touch."""
-        jax.block_until_ready(self._encoding)  # It has read them.
-        if self._staged.size < like.size:
+        in_use = self._encoding is not None and not self._encoding.is_ready()
+        if in_use or self._staged.size < like.size:
             self._staged = np.zeros(like.size, like.dtype)
         return self._staged[: like.size].reshape(like.shape)
 

@@ -144,7 +144,8 @@ def attend(walk: Walk) -> tuple[jax.Array, jax.Array]:
     else:
         plgpu.barrier_arrive(scratch.free.at[_KEYS])
     plgpu.barrier_wait(scratch.queries_arrived)
-    steps = jnp.maximum(walk.steps, 1)  # So it is. A way round the loop would spill registers.
+    # Every split has a page. Saying so removes a branch that would spill registers.
+    steps = jnp.maximum(walk.steps, 1)
     peak, mass, out = lax.fori_loop(0, steps, step, nothing_yet(job.pages.value_size))
     if job.mask != CAUSAL:  # A row that saw no key gives zeros, and its peak gives it no weight.
         mass = jnp.maximum(mass, 1.0)

@@ -393,31 +393,35 @@ def shared_expert() -> Sample:
         arrays = (x, *routed[:2], tuple(first), last)
         return ops.total(ops.mix_experts(*arrays, shared=shared, after=shared, **decoding))[:count]
 
-    return _sample("routing beside a shared expert", "route", False, tokens, inputs, run)
+    return _sample("routing beside a shared expert", "route matmul", False, tokens, inputs, run)
 
 
 def norm() -> Sample:
-    def run(target: Target, count: int, x: jax.Array) -> jax.Array:
+    def run(target: Target, count: int, x: jax.Array, scale: jax.Array) -> jax.Array:
         rows = _rows(x, count, target)
-        both = ops.add_norm(rows[0], rows[1:], x[0, -1], eps=1e-6, target=target, **_BF16)
+        both = ops.add_norm(rows[0], rows[1:], scale, eps=1e-6, target=target, **_BF16)
         return jnp.concatenate(both, axis=1)[:count]
 
-    return _sample("norm", "add_norm", False, 9, lambda _: (_normal(0, 3, 9, 5120),), run)
+    def inputs(_: Target) -> tuple[Any, ...]:
+        return _normal(0, 3, 9, 5120), _normal(1, 5120)
+
+    return _sample("norm", "add_norm", False, 9, inputs, run)
 
 
 def mixing_norm() -> Sample:
     """It adds up the experts' results first. A lone token's are found in another way."""
     tokens, chosen, size = 9, 4, 2048
 
-    def run(target: Target, count: int, x: jax.Array, results: jax.Array, shares: jax.Array) -> Any:
+    def run(target: Target, count: int, x: jax.Array, *others: jax.Array) -> jax.Array:
+        results, shares, scale = others
         rows, places = _rows(x, count, target), jnp.arange(count * chosen).reshape(count, -1)
         terms = (results[: count * chosen], places if count > 1 else None, shares[:count], rows[1:])
         mixture = Mixture(*terms, rows.shape[1:])
-        both = ops.add_norm(rows[0], mixture, x[0, -1], eps=1e-6, target=target, **_BF16)
+        both = ops.add_norm(rows[0], mixture, scale, eps=1e-6, target=target, **_BF16)
         return jnp.concatenate(both, axis=1)[:count]
 
     def inputs(_: Target) -> tuple[Any, ...]:
-        shapes = (3, tokens, size), (tokens * chosen, size), (tokens, chosen + 1)
+        shapes = (3, tokens, size), (tokens * chosen, size), (tokens, chosen + 1), (size,)
         return tuple(_normal(seed, *shape) for seed, shape in enumerate(shapes))
 
     return _sample("norm of a mixture", "add_norm", False, tokens, inputs, run)

@@ -109,9 +109,8 @@ def grouped_matmul(
             mosaic.wait_for_earlier_kernels(target)
         owner = others[0][lax.axis_index("m")]
         pl.when(owner >= 0)(lambda: run_block(block, segments[0], owner * panels))
-        if (
-            after is not None
-        ):  # Even with no work, or the next kernel could pass the one before this.
+        # Even with no work, or the next kernel could pass the one before this.
+        if after is not None:
             mosaic.wait_for_earlier_kernels(target)
 
     x, is_lone = pad_to(x, product.inputs), len(x) < rows * len(owners)

@@ -21,13 +21,13 @@ def choose_route(target: Target) -> Choice:
 def route(
     logits: jax.Array, bias: jax.Array | None, *, routing: Routing, tokens: int, target: Target
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns int32 ids and float32 shares, each [tokens, chosen], best first.
+    """Returns int32 ids and float32 shares, [tokens, chosen], best first.
 
     logits  float32 partial sums [S, M, E or more]. Later rows and columns are ignored.
     bias    float32 [E], added to the scores to choose, but not to the shares
 
     Ties go to the lower id, and the ids are valid even where the logits are not finite.
-    With a `shared_gate`, its share follows the others.
+    With a `shared_gate`, the shares have one more column, for the shared expert.
     """
     if not choose_route(target).kernel:
         return reference.route(logits[:, :tokens], bias, routing)

@@ -159,6 +159,11 @@ def test_a_step_past_the_context_or_the_vocabulary_gives_nan_from_then_on(models
     assert np.isnan(good[3]).all() and np.isnan(bad[1:]).all() and np.isfinite(bad[0]).all()
 
 
+def test_kernels_do_not_overlap_where_the_caller_may_make_the_weights(models):
+    f = models("dense").llm.functional()
+    assert f._loaded.target.overlaps and not f._setup.compute.target.overlaps
+
+
 def test_bad_arguments_are_refused_by_name(models):
     llm = models("dense").llm
     f = llm.functional()
