@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from jaxinfer.service import Caller, Request, Service
+from jaxinfer.service import Caller, Request
 from jaxinfer.service.generate.inboxes import Inbox
 
 MAX_WAITS = 2048  # Of each kind.
-MAX_UPLOAD_BYTES = 256 * 2**20
-MAX_MEDIA_UPLOAD_BYTES = 2**30  # Replaces that, if the model takes pictures.
+MAX_UPLOAD_BYTES = 2**30
 MAX_UNREAD_BYTES = 256 * 2**20
 UPLOAD_SECONDS = 60.0
 UNREAD_SECONDS = 300.0
@@ -93,8 +92,8 @@ class Waits:
         self._check_soon()
 
 
-def unfinished_uploads(service: Service) -> Waits:
-    return Waits(MAX_MEDIA_UPLOAD_BYTES if service.media_kinds else MAX_UPLOAD_BYTES)
+def unfinished_uploads() -> Waits:
+    return Waits(MAX_UPLOAD_BYTES)
 
 
 def upload_seconds(received: int) -> float:

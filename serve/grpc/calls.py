@@ -11,7 +11,7 @@ import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -47,6 +47,7 @@ _MAX_DETAILS_LENGTH = 500
 _CODES = {
     500: grpc.StatusCode.INTERNAL,
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
@@ -65,11 +66,8 @@ class Frontend:
     unread: Waits = field(default_factory=unread_replies)
     undelivered: Waits = field(default_factory=lambda: Waits(slow_clients.MAX_UNREAD_BYTES))
     idle: Waits = field(default_factory=Waits)
-
-    @cached_property
-    def chunks(self) -> Waits:
-        """The requests of which some chunks have arrived."""
-        return slow_clients.unfinished_uploads(self.service)
+    # The requests of which some chunks have arrived.
+    chunks: Waits = field(default_factory=slow_clients.unfinished_uploads)
 
     @property
     def ready(self) -> bool:
@@ -139,8 +137,8 @@ class Call:
 
     async def chunked_request(self) -> bytes:
         """One that arrives as a stream of `Chunk`."""
-        files = limits.MAX_TOTAL_BYTES if self._frontend.service.media_kinds else 0
-        data, most, began = io.BytesIO(), MAX_REQUEST_BYTES + files, time.monotonic()
+        most = MAX_REQUEST_BYTES + limits.MAX_TOTAL_BYTES
+        data, began = io.BytesIO(), time.monotonic()
         drop = partial(self._drop, "the request arrived too slowly")
         wait = self._frontend.chunks.add(Wait(self.caller, drop, data.tell))
         try:

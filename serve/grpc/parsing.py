@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxinfer.errors import RequestError
+from serve.api.errors import ApiError
 
 M = TypeVar("M", bound=Message)
 
@@ -37,9 +38,10 @@ def parse(kind: type[M], data: bytes) -> M:
             with contextlib.suppress(IndexError):
                 census.count(kind.DESCRIPTOR, 0, len(data))  # type: ignore[arg-type]
             if len(data) - census.file_bytes > MAX_REQUEST_BYTES:
-                raise RequestError(
+                raise ApiError(
+                    413,
                     f"the request has more than {MAX_REQUEST_BYTES} bytes "
-                    "beside its pictures and clips, which is the limit"
+                    "beside its pictures and clips, which is the limit",
                 )
         request = kind.FromString(data)
     except DecodeError as error:

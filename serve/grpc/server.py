@@ -12,17 +12,17 @@ from jaxinfer.service import Service
 from serve.access import Access
 from serve.addresses import check_address, join
 from serve.grpc.calls import Frontend, service_handler
-from serve.grpc.parsing import MAX_REQUEST_BYTES
 from serve.grpc.servicer import SERVICE_NAME, inference_methods
 from serve.grpc.standard import HEALTH_NAME, REFLECTION_NAME, Health, reflection_methods
 
-# If the model takes pictures. gRPC may hold this much for each of the messages that are being read.
-MAX_MEDIA_MESSAGE_BYTES = 64 * 2**20
+# With its pictures and clips. gRPC may hold this much for each of the messages that are being read.
+MAX_MESSAGE_BYTES = 64 * 2**20
 STOP_GRACE_SECONDS = 5.0
 _HEALTH_POLL_SECONDS = 0.1
 _UNWIND_SECONDS = 2.0
 
 _SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # Otherwise a second server silently takes half of the connections.
     # Probing widens every stream's window, so that a request could arrive before its turn.
     ("grpc.http2.bdp_probe", 0),
@@ -55,9 +55,7 @@ async def serving(
     """
     check_address(host, port)
     access = access or Access()
-    largest = MAX_MEDIA_MESSAGE_BYTES if service.media_kinds else MAX_REQUEST_BYTES
-    options = (*_SERVER_OPTIONS, ("grpc.max_receive_message_length", largest))
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
     port = _listen(server, host, port, access)
     frontend = Frontend(service, names[0] if names else service.name, draining, access, port)
     health = _add_services(server, frontend)

@@ -46,15 +46,15 @@ _WITHOUT_MESSAGES = ("/v1/completions", "/v1/embeddings", "/detokenize")
 
 
 def build_app(frontend: Frontend, access: Access, metrics: Metrics | None) -> ASGIApp:
-    uploads = slow_clients.unfinished_uploads(frontend.service)
-    sees = bool(frontend.service.media_kinds)
+    uploads = slow_clients.unfinished_uploads()
     posts = {
         path: Endpoint(
             frontend,
             translate,
             uploads,
             generates=path in _GENERATING,
-            takes_files=sees and path not in _WITHOUT_MESSAGES,
+            # Even if the model reads only text, an agent's tool results may hold screenshots.
+            takes_files=path not in _WITHOUT_MESSAGES,
         )
         for path, translate in (_GENERATING | _COUNTING).items()
     }

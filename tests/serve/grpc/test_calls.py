@@ -11,7 +11,7 @@ import pytest
 from jaxinfer import RequestError, SamplingParams
 from serve.grpc import inference_pb2 as pb
 from serve.grpc.client import AsyncClient, ServerError
-from serve.grpc.server import MAX_REQUEST_BYTES
+from serve.grpc.parsing import MAX_REQUEST_BYTES
 from tests.serve.harness import VOCAB_SIZE, choices, direct, seeded
 
 HELLO = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "héllo 🦙"}]

@@ -14,6 +14,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.media import limits
 from serve.grpc import inference_pb2 as pb
 from serve.grpc.client import AsyncClient, Client, ServerError
+from serve.grpc.conversations import messages_to_proto
 from tests.serve.harness import Server, choices
 from tests.support.seeing import clip, mp4, padded, picture, png, reply, says, serve
 
@@ -87,7 +88,7 @@ def test_a_request_past_the_limit_of_a_message_goes_in_chunks(server, monkeypatc
         ids(server, large)
 
 
-def test_only_pictures_and_clips_may_pass_the_usual_limit(server, start):
+def test_only_pictures_and_clips_may_pass_the_usual_limit(server):
     def request(**part):
         message = pb.Message(role="user", parts=[pb.Part(**part)])
         return [pb.TokenizeRequest(messages=[message]).SerializeToString()]
@@ -96,8 +97,17 @@ def test_only_pictures_and_clips_may_pass_the_usual_limit(server, start):
     assert tokenize(server, large) == server.service.tokenize([says(picture())])
     with pytest.raises(grpc.RpcError, match="16777216 bytes beside its pictures"):
         tokenize(server, request(text="x" * 17 * MIB))
-    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
-        tokenize(start(), large)
+
+
+def test_a_model_that_reads_only_text_has_the_same_room_for_a_tools_files():
+    seen = says({"type": "image", "image": bytes(17 * MIB)}, role="tool", tool_call_id="a")
+    messages = [says("Look."), {"role": "assistant", "tool_calls": [CALL]}, seen]
+    whole = pb.TokenizeRequest(messages=messages_to_proto(messages)).SerializeToString()
+    with serve(vision="vision is off") as service, closing(Server(service)) as blind:
+        want = service.tokenize(messages)
+        assert tokenize(blind, [whole]) == want
+        with Client(blind.address) as client:  # It sends chunks.
+            assert client.tokenize(messages=messages) == want
 
 
 @pytest.mark.parametrize(

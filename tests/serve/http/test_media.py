@@ -150,11 +150,22 @@ def test_only_files_may_pass_the_usual_limit_of_a_body(server, start, monkeypatc
         (server, CHAT, {"messages": [says(picture(), "x" * 10_000)]}),
         (server, MESSAGES, {"messages": [says(document)], "max_tokens": 1}),
         (server, "/v1/completions", {"prompt": "a", "url": data_url(large)}),
-        (start(), CHAT, {"messages": history(CHAT, large, large)}),
+        (start(), CHAT, {"messages": [says("x" * 10_000)]}),
     ):
         assert target.ask(route, body).status == 413
     monkeypatch.setattr(limits, "MAX_CLIP_BYTES", 20_000)
     assert "holds a file" in server.ask(CHAT, {"messages": history(CHAT, large, large)}).text
+
+
+def test_a_model_that_reads_only_text_has_the_same_room_for_a_tools_files(monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 10_000)
+    with serve(vision="vision is off") as service, closing(Server(service)) as blind:
+        for route in (CHAT, RESPONSES, MESSAGES):
+            small, large = (
+                streamed(blind, route, [says("Look."), *history(route, png(), seen)[1:]])
+                for seen in (png(8, 8), padded(png(), 30_000))
+            )
+            assert small == large
 
 
 def test_a_large_body_is_parsed_as_a_small_one_is():
