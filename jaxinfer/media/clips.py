@@ -33,6 +33,7 @@ _CODECS = {
 _THREADS = 4
 _THREADED_PIXELS = 320 * 240  # A smaller frame is decoded sooner than it is handed to a thread.
 _MAX_TRACKS = 64
+_EVEN_FPS = 30.0  # The rate at which a file is read if its own varies.
 # What makes a frame upright, by the signs in the top left of its display matrix.
 _TURNS = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -59,9 +60,10 @@ class Clip:
     demuxer: str
     width: int  # Of the first frame, when upright.
     height: int
-    fps: float  # The average, if the file's rate varies.
+    fps: float
     turn: Image.Transpose | None
     stamps: np.ndarray = field(compare=False, repr=False)  # Each frame's timestamp in the file.
+    stored_frames: int  # In the file. It differs from `frames` if the file's rate varies.
     digest: bytes = field(repr=False)
 
     @property
@@ -79,14 +81,14 @@ class Clip:
     def check(self) -> None:
         """Raises RequestError if `decode` would, or would take too long."""
         with _video(self.source, self.demuxer) as stream:
-            frames = _frames(stream, self.frames, limits.MAX_DECODING_SECONDS)
+            frames = _frames(stream, self.stored_frames, limits.MAX_DECODING_SECONDS)
             for _, alike in itertools.groupby(frames, _colours):
                 next(alike).to_rgb()  # FFmpeg decodes some colours that it cannot convert.
 
     def decode(self, indices: Sequence[int]) -> Generator[Image.Image, None, None]:
         """Upright RGB frames, for indices in rising order. Their size can change midway."""
         with _video(self.source, self.demuxer) as stream:
-            frames = _frames(stream, self.frames)
+            frames = _frames(stream, self.stored_frames)
             frame = next(frames)
             for stamp in self.stamps[list(indices)]:
                 while (frame.pts is None or frame.pts < stamp) and (later := next(frames, None)):
@@ -104,14 +106,14 @@ def open_clip(source: object) -> Clip:
     limits.check_bytes("clip", memoryview(source).nbytes, limits.MAX_CLIP_BYTES)
     demuxer, data = screened(bytes(source))
     with _video(data, demuxer) as stream:
-        stamps, fps = _timeline(stream)
+        stamps, fps, stored = _timeline(stream)
     with _video(data, demuxer) as stream:
         stream.codec_context.thread_count = 1  # Each thread would decode a frame ahead.
-        first = next(_frames(stream, len(stamps), limits.MAX_DECODING_SECONDS))
+        first = next(_frames(stream, stored, limits.MAX_DECODING_SECONDS))
         signs = _display_signs(first)
     width, height = (first.width, first.height) if signs[0] else (first.height, first.width)
     digest = hashlib.sha256(source).digest()
-    return Clip(data, demuxer, width, height, fps, _TURNS.get(signs), stamps, digest)
+    return Clip(data, demuxer, width, height, fps, _TURNS.get(signs), stamps, stored, digest)
 
 
 @contextlib.contextmanager
@@ -163,8 +165,8 @@ def _packets(stream: "VideoStream") -> Iterator["Packet"]:
         yield packet
 
 
-def _timeline(stream: "VideoStream") -> tuple[np.ndarray, float]:
-    """`Clip.stamps` and `Clip.fps`. They come from the packets, since WebM states no count."""
+def _timeline(stream: "VideoStream") -> tuple[np.ndarray, float, int]:
+    """A clip's `stamps`, `fps` and `stored_frames`, from its packets: WebM states no count."""
     found = [packet.pts for packet in _packets(stream) if packet.size and not packet.is_discard]
     if not found:
         raise RequestError("the clip has no frames")
@@ -180,8 +182,12 @@ def _timeline(stream: "VideoStream") -> tuple[np.ndarray, float]:
     # The stated rate is the more exact where it is true, since timestamps are rounded.
     if abs(steps / fps - span) > min(tick, 0.001):
         fps = steps / span
-    moments = np.arange(len(times)) / fps + min(0.5 / fps, 0.02)
-    return stamps[np.searchsorted(times, moments, side="right") - 1], fps
+    if np.abs(times - np.arange(len(times)) / fps).max() <= min(0.5 / fps, 0.02):
+        return stamps, fps, len(stamps)
+    # The rate varies. Each frame is repeated for as long as a player would show it.
+    starts = np.rint(times * _EVEN_FPS)
+    shown = np.searchsorted(starts, np.arange(starts[-1] + 1), side="right") - 1
+    return stamps[shown], _EVEN_FPS, len(stamps)
 
 
 def _frames(stream: "VideoStream", count: int, seconds: float = np.inf) -> Iterator["VideoFrame"]:

@@ -80,8 +80,18 @@ def test_a_variable_rate_gives_the_frame_that_a_player_shows_at_each_time(encode
     """A screen recorder writes frames only while something moves."""
     times = [0, 30, 60, 90, 2500, 2530, 5900, 7000]
     clip = checked(clip_file(numbered_frames(8), 30, encoder, times=times))
-    assert (clip.frames, clip.fps) == (8, 1)
-    assert numbers(clip) == [0, 3, 3, 5, 5, 5, 6, 7]
+    held = np.repeat(list(numbered_frames(8)), [1, 1, 1, 72, 1, 101, 33, 1], axis=0)
+    constant = checked(clip_file(held, 30, encoder))
+    assert (clip.fps, numbers(clip)) == (constant.fps, numbers(constant))
+
+
+def test_slides_before_a_long_pause_are_kept_and_only_stored_frames_count(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CLIP_PIXELS", 7 * 64 * 48)
+    times = [0, 5000, 10_000, 15_000, 20_000, 25_000, 300_000]
+    clip = checked(clip_file(numbered_frames(7), 30, times=times))
+    assert clip.seconds == pytest.approx(300, abs=0.1)
+    shown = clip.decode([int(time / 1000 * clip.fps) for time in times])
+    assert list(map(frame_number, shown)) == list(range(7))
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ class Header(Clip):
 
 
 def header(frames, fps, width=1280, height=720):
-    return Header(b"", "", width, height, float(fps), None, np.arange(frames), b"")
+    return Header(b"", "", width, height, float(fps), None, np.arange(frames), frames, b"")
 
 
 def sampled(expansion):
