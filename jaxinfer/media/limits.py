@@ -1,7 +1,8 @@
 """How large pictures and clips may be, each and in one request."""
 
+import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxinfer.errors import RequestError
 
@@ -43,20 +44,35 @@ def check_size(kind: str, width: int, height: int, most: int) -> None:
         raise RequestError(f"{size}; the limit is {most / 1e6:.3g} megapixels")
 
 
-def check_totals(items: Iterable["Picture | Clip"]) -> None:
+class Totals(NamedTuple):
+    """Of a request's pictures and clips."""
+
+    pictures: int = 0
+    clips: int = 0
+    pixels: int = 0
+    nbytes: int = 0
+
+    def plus(self, item: "Picture | Clip") -> "Totals":
+        is_picture = item.kind == "picture"
+        return Totals(
+            self.pictures + is_picture,
+            self.clips + (not is_picture),
+            self.pixels + (item.width * item.height if is_picture else 0),
+            self.nbytes + (item.nbytes if isinstance(item.source, bytes) else 0),
+        )
+
+    def check(self) -> None:
+        _check("pictures", self.pictures, MAX_PICTURES)
+        _check("clips", self.clips, MAX_CLIPS)
+        _check("pixels of pictures", self.pixels, MAX_TOTAL_PIXELS)
+        _check("bytes of pictures and clips", self.nbytes, MAX_TOTAL_BYTES)
+
+
+def check_totals(items: Iterable["Picture | Clip"]) -> Totals:
     """Refuses a request whose pictures and clips are too much together."""
-    items = list(items)
-    pictures = [item for item in items if item.kind == "picture"]
-    files = [item for item in items if isinstance(item.source, bytes)]
-    check_counts(len(pictures), len(items) - len(pictures))
-    _check("pixels of pictures", sum(one.width * one.height for one in pictures), MAX_TOTAL_PIXELS)
-    _check("bytes of pictures and clips", sum(file.nbytes for file in files), MAX_TOTAL_BYTES)
-
-
-def check_counts(pictures: int, clips: int) -> None:
-    """The part of `check_totals` that needs no file to be opened."""
-    _check("pictures", pictures, MAX_PICTURES)
-    _check("clips", clips, MAX_CLIPS)
+    totals = functools.reduce(Totals.plus, items, Totals())
+    totals.check()
+    return totals
 
 
 def _check(name: str, count: int, most: int) -> None:

@@ -13,6 +13,8 @@ Part = Mapping[str, Any]
 
 KINDS: tuple[Kind, ...] = ("image", "video")
 NOUNS: dict[Kind, str] = {"image": "picture", "video": "clip"}
+# Why a tool's file is left out when a request is full. It has no count, so later turns repeat it.
+NO_ROOM = "a request has room for only the newest pictures and clips"
 
 _TYPES = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")

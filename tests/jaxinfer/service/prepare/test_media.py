@@ -349,6 +349,34 @@ def test_limits_and_the_context_are_judged_before_anything_is_decoded(qwen, deco
     assert not decoded
 
 
+@pytest.mark.parametrize(
+    ("limit", "most"),
+    [("MAX_PICTURES", 3), ("MAX_TOTAL_PIXELS", 8 * 1024), ("MAX_TOTAL_BYTES", 27_000)],
+)
+def test_past_a_requests_totals_the_oldest_of_the_tools_files_get_notes(
+    qwen, monkeypatch, limit, most
+):
+    monkeypatch.setattr(limits, limit, most)
+    results = [[picture(32, 32)], [picture(32, 64)], [picture(32, 96)], [picture(32, 128)]]
+    unopened = [{"type": "image", "image": b"junk"}, *[{"image": "https://example.com/a"}] * 9]
+    prompt = prompt_of(qwen, [says(picture(32, 32)), *after_calls(*results, unopened)])
+    assert grids(prompt) == [(2, 2, 1), (6, 2, 1), (8, 2, 1)]
+    text = qwen.detokenize(prompt.ids)
+    assert (text.count("room for only the newest"), text.count("is a link")) == (2, 9)
+    with pytest.raises(RequestError, match="the request has"):
+        qwen.prepare(messages=[says(*results[-1] * 4)])
+
+
+def test_a_ninth_clip_from_a_tool_replaces_the_first(qwen):
+    prompt = prompt_of(qwen, after_calls([clip(4)], *[[clip(2)]] * 8))
+    assert [len(one.segments) for one in prompt.media] == [1] * 8
+
+
+def test_only_so_many_of_the_tools_files_are_tried(qwen):
+    text = text_of(qwen, after_calls([{"type": "video", "video": b"junk"}] * 20))
+    assert text.count("not an MP4") == 2 * limits.MAX_CLIPS
+
+
 def test_a_picture_is_decoded_once_for_each_salt(decoded):
     with serve() as service:
         first = [says(picture(32), picture(64), picture(32))]
