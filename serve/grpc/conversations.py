@@ -55,17 +55,21 @@ def messages_to_proto(messages: Messages | None) -> list[pb.Message]:
 
 
 def _media_to_proto(one: MediaPart) -> pb.Part:
-    """A path must be a `Path`: a string may have come from someone whose message is passed on."""
     try:
-        _, source = named_in(one.part, one.kind)
-        if isinstance(source, os.PathLike):
-            content: Any = read_file(Path(source), NOUNS[one.kind])
-        else:
-            content = content_of(one.part, one.kind)
-    except Invalid as fault:
+        return _file_to_proto(one)
+    except (Invalid, RequestError) as fault:
         if one.in_result:
             return pb.Part(text=note_for(one.kind, fault))
         raise
+
+
+def _file_to_proto(one: MediaPart) -> pb.Part:
+    """A path must be a `Path`: a string may have come from someone whose message is passed on."""
+    _, source = named_in(one.part, one.kind)
+    if isinstance(source, os.PathLike):
+        content: Any = read_file(Path(source), NOUNS[one.kind])
+    else:
+        content = content_of(one.part, one.kind)
     if isinstance(content, bytes | bytearray | memoryview):
         return encode(pb.Part, **{one.kind: bytes(content)})
     if one.kind == "video":

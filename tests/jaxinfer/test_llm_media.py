@@ -1,6 +1,7 @@
 """The Python API reads the paths in its messages."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.service import Service
+from jaxinfer.text.chat.messages import sample_call
 from tests.support.seeing import clip, mp4, picture, png, reply, says, serve
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
@@ -46,8 +48,10 @@ def test_every_source_gives_the_same_reply(llm, tmp_path):
         ("large.png", "large.png has 33,554,433 bytes; the limit is 32 MiB"),
     ],
 )
-def test_what_cannot_be_read_is_refused(llm, name, cause):
+def test_what_cannot_be_read_is_refused_and_a_tools_gets_a_note(llm, name, cause):
     with open("large.png", "wb") as file:
         file.truncate(2**25 + 1)
     with pytest.raises(RequestError, match=rf"messages\[0\].content\[1\].*{cause}"):
         llm.chat([says("Hi", {"type": "image", "image": name})])
+    result = says({"type": "image", "image": name}, role="tool", tool_call_id="abcdefghi")
+    assert re.search(rf"\[image omitted: .*{cause}", llm.render([*sample_call()[:2], result]))

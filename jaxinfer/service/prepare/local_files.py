@@ -14,6 +14,7 @@ from jaxinfer.text.chat.media_parts import (
     is_link,
     map_media,
     named_in,
+    note_for,
 )
 
 
@@ -37,6 +38,8 @@ def with_files(messages: Any, kinds: tuple[Kind, ...]) -> Any:
         try:
             return {"type": one.kind, one.kind: read_file(path, NOUNS[one.kind])}
         except RequestError as error:
+            if one.in_result:
+                return {"type": "text", "text": note_for(one.kind, error)}
             raise RequestError(f"{one.place}: {error}") from None
 
     return map_media(messages, read)

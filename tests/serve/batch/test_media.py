@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+from jaxinfer.media import limits
+from serve.batch.media import NamedFiles
 from tests.serve.batch.support import openai_line
 from tests.support.batch_jobs import read_records
 from tests.support.seeing import TOWER, data_url, png, says
@@ -74,3 +76,19 @@ def test_a_file_counts_as_part_of_its_line(run, files):
     changed = run()
     assert changed.status == 1
     assert "request 1, which line" in changed.err
+
+
+@pytest.mark.parametrize("route", ["messages", "input"])
+def test_a_tools_file_that_cannot_be_read_or_has_no_room_gets_a_note(route, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TOTAL_BYTES", len(png()))
+    (tmp_path / "a.png").write_bytes(png())
+    with open(tmp_path / "large.png", "wb") as file:
+        file.truncate(limits.MAX_PICTURE_BYTES + 1)
+    parts = [{"type": "image", "image": f"{name}.png"} for name in ("a", "a", "none", "large")]
+    key, item = ("content", {"role": "tool"}) if route == "messages" else ("output", {})
+    body = {route: [item | {key: parts}]}
+    old, new, missing, large = NamedFiles(body, tmp_path).inlined(body, ["image"])[route][0][key]
+    assert new["image"] == data_url(png(), "")
+    assert "room for only the newest" in old["text"]
+    assert "No such file" in missing["text"]
+    assert "the limit is 32 MiB" in large["text"]

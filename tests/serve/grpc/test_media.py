@@ -66,6 +66,14 @@ def test_the_client_sends_pixels_and_files(server, tmp_path):
         ids(server, [says({"type": "image", "image": str(path)})])
 
 
+def test_the_client_sends_a_note_for_a_tools_file_that_it_cannot_read(tmp_path):
+    missing = {"type": "image", "image": tmp_path / "none.png"}
+    (result,) = messages_to_proto([says(missing, role="tool")])
+    assert result.parts[0].text.startswith("[image omitted: cannot read")
+    with pytest.raises(RequestError, match="cannot read"):
+        messages_to_proto([says(missing)])
+
+
 def test_placeholders_have_no_logprobs(server):
     params = SamplingParams(max_tokens=0, prompt_logprobs=1)
     (done,) = choices(server.client.generate(messages=[says(picture(), "Hi")], params=params))
