@@ -10,7 +10,7 @@ from jaxinfer.checks import show
 from jaxinfer.outputs import Delta, ToolCall
 from jaxinfer.params import SamplingParams
 from jaxinfer.service import Request, Tools
-from jaxinfer.text.chat.media_parts import Kind, kind_of, source_keys
+from jaxinfer.text.chat.media_parts import PART_SETTINGS, Kind, kind_of, source_keys
 from jaxinfer.text.chat.messages import media_note
 from serve.api import wire
 from serve.api.errors import ApiError
@@ -90,6 +90,7 @@ def media_part(part: Fields) -> dict[str, Any] | None:
     if (kind := kind_of(made)) is None:
         return None
     part.ignore(*CACHE_HINTS, "detail", "uuid")
+    made |= _settings(part)
     if "source" in part:  # Anthropic's.
         source = part.child("source")
         source.get("media_type")  # The content shows it.
@@ -98,8 +99,13 @@ def media_part(part: Fields) -> dict[str, Any] | None:
     made |= {key: part.get(key) for key in source_keys(kind)}
     if isinstance(made[url := f"{kind}_url"], dict):
         part.child(url).ignore("detail")
-        made[url] = {"url": part.child(url).get("url", str)}
+        made[url] = {"url": part.child(url).get("url", str)} | _settings(part.child(url))
     return made
+
+
+def _settings(holder: Fields) -> dict[str, Any]:
+    """They are passed on for the service to refuse."""
+    return {name: holder.get(name) for name in PART_SETTINGS if name in holder}
 
 
 def _content(parts: list[Part]) -> Content:

@@ -55,3 +55,8 @@ def test_what_cannot_be_read_is_refused_and_a_tools_gets_a_note(llm, name, cause
         llm.chat([says("Hi", {"type": "image", "image": name})])
     result = says({"type": "image", "image": name}, role="tool", tool_call_id="abcdefghi")
     assert re.search(rf"\[image omitted: .*{cause}", llm.render([*sample_call()[:2], result]))
+
+
+def test_a_setting_beside_a_path_is_refused(llm):
+    with pytest.raises(RequestError, match="has min_pixels"):
+        llm.chat([says({"type": "image", "image": "a b.png", "min_pixels": 4096})])

@@ -15,6 +15,12 @@ KINDS: tuple[Kind, ...] = ("image", "video")
 NOUNS: dict[Kind, str] = {"image": "picture", "video": "clip"}
 # Why a tool's file is left out when a request is full. It has no count, so later turns repeat it.
 NO_ROOM = "a request has room for only the newest pictures and clips"
+# Keys with which Qwen's tools size or sample one file. Ignoring them would change the result.
+PART_SETTINGS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("fps", "sample_fps", "raw_fps", "nframes", "num_frames", "min_frames", "max_frames"),
+    *("video_start", "video_end"),
+)
 
 _TYPES = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -55,13 +61,23 @@ def named_in(part: Part, kind: Kind) -> tuple[str, Any]:
         held = f"both {given[0]} and {given[1]}" if given else f"no {NOUNS[kind]}"
         raise Invalid(f"holds {held}")
     key, source = given[0], part[given[0]]
+    _refuse_settings(part, kind)
     if key == "file_id":
         raise Invalid(f"has a file_id, but no files are stored here; send the {NOUNS[kind]} itself")
     if key == f"{kind}_url" and isinstance(source, Mapping):
+        _refuse_settings(source, kind)
         source = source.get("url")
         if source is None:
             raise Invalid(f"has no {key}.url")
     return key, source
+
+
+def _refuse_settings(holder: Part, kind: Kind) -> None:
+    if name := next((name for name in PART_SETTINGS if holder.get(name) is not None), None):
+        raise Invalid(
+            f"has {name}, which is not supported; "
+            f"change the {NOUNS[kind]} itself, or set the option max_image_tokens"
+        )
 
 
 def is_link(source: object) -> bool:

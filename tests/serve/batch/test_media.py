@@ -51,12 +51,14 @@ def test_a_path_is_relative_to_the_input_and_gives_what_a_data_url_does(run, fil
         line("bare", {"type": "image", "image": "pictures/a.png"}),
         line("url", {"type": "image", "url": path.as_uri()}),
         line("link", {"type": "image", "url": "https://example.com/a.png"}),
+        line("sized", {"type": "image", "image": "pictures/a.png", "max_pixels": 4096}),
         line("odd", {"type": "image", "url": "file://[\0"}),
         openai_line("response", "/v1/responses", input=[says(part)], max_output_tokens=1),
     ]
     assert run(lines=lines).status == 0
     got = answers(files)
     assert got["data"] == got["relative"] == got["bare"] == got["url"] != got["other"]
+    assert "has max_pixels" in got["sized"]
     assert "is a link" in got["link"]
     assert "not a data URL" in got["odd"]
     assert got["response"]["input_tokens"] > 32

@@ -64,6 +64,8 @@ def test_the_client_sends_pixels_and_files(server, tmp_path):
         assert ids(server, [says({"type": "image", "image": source})]) == want
     with pytest.raises(RequestError, match="opens no files"):
         ids(server, [says({"type": "image", "image": str(path)})])
+    with pytest.raises(RequestError, match="has max_pixels"):
+        ids(server, [says({"type": "image", "image": path, "max_pixels": 4096})])
 
 
 def test_the_client_sends_a_note_for_a_tools_file_that_it_cannot_read(tmp_path):

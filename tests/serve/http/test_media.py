@@ -112,6 +112,14 @@ def test_file_ids_are_refused(server):
     assert "file_id" in refusal(server, RESPONSES, {"input": [says(stored)]})
 
 
+def test_a_parts_own_settings_are_refused(server):
+    cases = [(r, part_for(r, png()) | {"max_pixels": 4096}) for r in (CHAT, RESPONSES, MESSAGES)]
+    nested = {"type": "image_url", "image_url": {"url": data_url(png()), "max_pixels": 4096}}
+    for route, part in [*cases, (CHAT, nested)]:
+        body = {"input" if route == RESPONSES else "messages": [says(part)], "max_tokens": 1}
+        assert "has max_pixels" in refusal(server, route, body)
+
+
 def test_clips_and_the_counting_routes(server):
     messages = [says(clip(), "What?")]
     want = reply(server.service, messages)

@@ -313,6 +313,8 @@ def test_every_form_of_a_part_gives_the_same_prompt(qwen):
         ({"type": "image", "url": "data:image/png;base64,a*é"}, "is not valid base64"),
         ({"type": "image", "url": "data:image/svg+xml,<svg/>"}, "not in base64"),
         ({"type": "image", "image": mp4()}, "not a PNG"),
+        (picture() | {"max_pixels": 4096}, "has max_pixels, which is not supported"),
+        ({"type": "video_url", "video_url": clip()["video_url"] | {"fps": 1}}, "has fps"),
         (TRUNCATED, "the picture is damaged"),
         (picture(402, 2), "at most 200 times"),
     ],
