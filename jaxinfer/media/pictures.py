@@ -5,7 +5,6 @@ import hashlib
 import io
 import itertools
 import re
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -14,7 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxinfer.checks import one_line
 from jaxinfer.errors import RequestError
-from jaxinfer.media import limits
+from jaxinfer.media import limits, png
 from jaxinfer.media.pixels import from_array, to_rgb
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's JPEG reader also opens phones' MPO files.
@@ -52,7 +51,7 @@ class Picture:
         """Raises RequestError if `decode` would."""
         if isinstance(self.source, bytes):
             with _refusing_damage():
-                image = _open(self.source)
+                image = _open(png.without_metadata(self.source))
                 image.draft(None, (1, 1))  # A JPEG is still read to its end, but at 1/8 scale.
                 image.load()
                 to_rgb(image)
@@ -62,9 +61,7 @@ class Picture:
         image = self.source
         if isinstance(image, bytes):
             with _refusing_damage():
-                image = _open(image)
-                image.load()
-                image = to_rgb(image)
+                image = to_rgb(_load(png.without_metadata(image)))
         return image.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else image
 
 
@@ -87,9 +84,12 @@ def _from_file(source: bytes | bytearray | memoryview) -> Picture:
     limits.check_bytes("picture", memoryview(source).nbytes, limits.MAX_PICTURE_BYTES)
     data = bytes(source)
     with _refusing_damage():
-        image = _open(data)
+        try:
+            image = _open(data)  # Its metadata may give the orientation.
+        except ValueError:
+            image = _open(png.without_metadata(data))
     limits.check_size("picture", *image.size, limits.MAX_PICTURE_PIXELS)
-    if image.format == "PNG" and (exif := _png_exif(data)):
+    if exif := png.exif(data):
         image.info["exif"] = exif
     if image.format in ("JPEG", "MPO") and any(
         itertools.islice(_SCAN.finditer(data), _MAX_SCANS, None)
@@ -134,6 +134,14 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(_File(data), formats=_FORMATS)
 
 
+def _load(data: bytes) -> Image.Image:
+    if data.startswith(png.SIGNATURE):
+        return png.load(lambda: _open(data))
+    image = _open(data)
+    image.load()
+    return image
+
+
 @contextlib.contextmanager
 def _refusing_damage() -> Iterator[None]:
     try:
@@ -159,16 +167,3 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # Viewers show a picture whose EXIF is damaged as it is stored.
         return 1
     return int(value) if value in _TURNS else 1
-
-
-def _png_exif(data: bytes) -> bytes | None:
-    """Some writers put this chunk after the pixels, where Pillow finds it only by decoding."""
-    at = 8
-    for _ in range(_MAX_READS):
-        if at + 8 > len(data):
-            break
-        size, name = struct.unpack_from(">I4s", data, at)
-        if name == b"eXIf":
-            return data[at + 8 : at + 8 + size]
-        at += size + 12
-    return None

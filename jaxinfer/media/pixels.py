@@ -14,14 +14,18 @@ _CHANNELS = (1, 3, 4)
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """May return its argument."""
+    key = image.info.get("transparency")
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        values, clear = np.asarray(image), image.info.get("transparency")
+        values = np.asarray(image)
         levels = _levels(values)
-        if clear is not None:
-            levels[values == clear] = 255
+        if key is not None:
+            levels[values == key] = 255
         image = Image.fromarray(levels)
     elif image.mode in ("I", "F"):
         image = Image.fromarray(_levels(np.asarray(image)))
+    elif image.mode == "RGB" and isinstance(key, tuple) and max(key) > 255:
+        image = image.copy()  # Of a 16-bit PNG that a caller opened, only the high bytes are left.
+        image.info["transparency"] = tuple(value >> 8 for value in key)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     if image.mode != "RGBA":

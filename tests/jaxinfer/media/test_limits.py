@@ -92,7 +92,7 @@ def test_pictures_past_a_limit(tmp_path):
         (png(8, 8, png_chunk(b"abCd", b"") * 2_000_000), "too many small parts"),
         (jpeg[:2] + b"\xff\xfe\0\2" * 5_000_000 + jpeg[2:], "too many small parts"),
         (gif[:10] + b"\0\0\0!\xfe" + (b"\xff" * 256) * 100_000, "damaged"),
-        (png(8, 8, text * 100), "damaged"),
+        (png(8, 8, text * 100), "1 segments"),
         (png(8, 8) + bytes(limits.MAX_PICTURE_BYTES), "the limit is 32 MiB"),
     ]
     under_a_cap(tmp_path, "picture", cases, megabytes=150, seconds=2)

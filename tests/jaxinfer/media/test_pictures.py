@@ -125,6 +125,41 @@ def test_a_pngs_other_ways_to_be_white(pixels, options):
     assert shown(picture_file(pixels, **options)).tolist() == [[WHITE, [0, 0, 0]]]
 
 
+def keyed_png(width, depth, colour_type, row, key):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", width, 1, depth, colour_type, 0, 0, 0),
+        b"tRNS": np.array(key, ">u2").tobytes(),
+        b"IDAT": zlib.compress(b"\0" + row),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*chunk) for chunk in chunks.items())
+
+
+@pytest.mark.parametrize(
+    "depth, row, key, levels",
+    [(2, b"\x48", 1, [255, 0, 170]), (4, b"\x50\x60", 5, [255, 0, 102])],
+)
+def test_a_shallow_grey_pngs_clear_level_is_white(depth, row, key, levels):
+    assert shown(keyed_png(3, depth, 0, row, key))[0, :, 0].tolist() == levels
+
+
+def test_a_sixteen_bit_pngs_clear_colour_is_matched_in_all_its_bits():
+    row = np.array([0x8000, 0, 0x8001], ">u2").repeat(3).tobytes()
+    data = keyed_png(3, 16, 2, row, [0x8000] * 3)
+    assert shown(data)[0, :, 0].tolist() == [255, 0, 128]
+    assert shown(Image.open(io.BytesIO(data)))[0, :2, 0].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize(
+    "name, head", [(b"iCCP", b"p\0\0"), (b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0")]
+)
+def test_a_png_may_have_large_compressed_metadata(name, head, at):
+    data = picture_file(PIXELS, exif=exif(6))
+    data = data[:at] + png_chunk(name, head + zlib.compress(b"x" * 1_200_000)) + data[at:]
+    np.testing.assert_array_equal(shown(data), np.rot90(PIXELS, -1))
+
+
 def test_a_cmyk_jpeg_keeps_its_colours():
     data = picture_file(Image.new("CMYK", (8, 8), (255, 0, 255, 55)), "JPEG")
     np.testing.assert_allclose(shown(data)[4, 4].astype(int), [0, 200, 0], atol=1)
