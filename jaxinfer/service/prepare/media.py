@@ -1,7 +1,7 @@
 """Opens a conversation's pictures and clips, and finds their places in the prompt.
 
-It reads only their headers. An agent cannot take a tool's result back, so there a note stands in
-for a file that would be refused.
+It reads only their headers, and a clip's timestamps and first frame. An agent cannot take a tool's
+result back, so there a note stands in for a file that would be refused.
 """
 
 from collections import Counter

@@ -249,7 +249,7 @@ class RequestBuilder:
         tools: Tools | None = None,
         continue_final: bool = False,
     ) -> list[int]:
-        """Reads only the headers of pictures and clips."""
+        """Decodes no picture, and only the first frame of a clip."""
         given = _checked(params, tools)
         return self._conversation(self.media.open(messages, b""), given, tools, continue_final).ids
 
