@@ -70,7 +70,7 @@ class DeviceRunner:
         self._run = self.executables = executables
         self._taps: np.ndarray | None = None
         self._staged = np.zeros(0)
-        self._encoding: jax.Array | None = None
+        self._encoding: Any = None  # A result of the last tower run, which reads `_staged`.
         self.resume()
 
     def resume(self) -> None:
