@@ -12,64 +12,31 @@ import logging
 import time
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import takewhile
-from typing import NamedTuple
 
 import numpy as np
 
+from jaxinfer.engine.counters import Counters
 from jaxinfer.engine.decoding import Decode, Decoding, Rounds
 from jaxinfer.engine.encoding import Encoder
 from jaxinfer.engine.fair_queue import FairQueue
 from jaxinfer.engine.jobs import FinishReason, Job, Sink
 from jaxinfer.engine.memory import Memory
-from jaxinfer.engine.pacing import Pacing, without_much_padding
-from jaxinfer.engine.pages import pages_for
+from jaxinfer.engine.prefilling import Prefill, Prefilling
 from jaxinfer.engine.probe import Probe
-from jaxinfer.engine.runner import PAGE_SIZE, Pending, PrefillRow, Runner, Sampling, Token
+from jaxinfer.engine.runner import PAGE_SIZE, Runner, Sampling, Token
 from jaxinfer.engine.stream import Phase, ReplayError, Stream
 from jaxinfer.errors import EngineError, InternalError, JaxinferError
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_SWAP_BYTES = 4 * 2**30
-# When a burst meets an idle engine, its first decode waits for up to this many more full-size
-# prefills, or rows. Once anything streams, the rest of the burst has to enter by the paced ones.
-RAMP_PREFILLS, RAMP_ROWS = 4, 64
 # A large request lets others pass after this many of its choices. Fewer would part the choices of
 # ordinary requests, which share a prompt's pages only while they run together.
 CHOICES_A_TURN = 16
 # Slots usually come free sooner than this many steps, and waiting for one is cheaper than a swap.
 PATIENCE_STEPS = 64
-
-
-@dataclass
-class _Counters:
-    jobs: int = 0
-    cancelled: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    prefilled_tokens: int = 0  # Computed, including any computed again after preemption.
-    encoded_tokens: int = 0  # Rows that the vision tower has computed.
-    generated_tokens: int = 0
-    steps: int = 0  # Decode steps.
-    prefill_steps: int = 0
-    pixel_waits: int = 0  # Brief ones, when nothing could run until a picture or clip was decoded.
-    preemptions: int = 0  # Swaps, replays, and restarts of streams that were still in prefill.
-    swaps: int = 0
-    replays: int = 0
-
-
-class _ScoredRow(NamedTuple):
-    stream: Stream
-    scores: Pending[list[Token]] | None
-    rows: Pending[np.ndarray] | None  # Logits, hidden states, or the sum of those.
-
-
-class _Prefill(NamedTuple):
-    done: Pending[None]
-    scored_rows: list[_ScoredRow]
-    timed_rows: list[PrefillRow]  # Empty if the launch did other work too.
 
 
 class Scheduler:
@@ -93,7 +60,8 @@ class Scheduler:
         self._decoding = Decoding(runner, self._memory)
         self._constraints = self._decoding.constraints
         self._encoder = Encoder(runner, shared=prefix_cache)
-        self._counters = _Counters()
+        self._counters = Counters()
+        self._prefilling = Prefilling(runner, self._memory, self._encoder, self._counters)
         self.probe = Probe(runner.limits, start_ids)
         self._running: list[Stream] = []  # In order of admission.
         self._waiting = FairQueue[Stream](turn=min(runner.limits.slots, CHOICES_A_TURN))
@@ -101,12 +69,8 @@ class Scheduler:
         self._arrived: OrderedDict[Stream, int] = OrderedDict()
         self._stalled_since = 0  # The count of steps when the queue last moved, or was empty.
         # Each launch, and when it was made.
-        self._unread: deque[tuple[Decode | Rounds | _Prefill, float]] = deque()
+        self._unread: deque[tuple[Decode | Rounds | Prefill, float]] = deque()
         self._read_at = 0.0
-        self._pacing = Pacing(runner.limits)
-        self._decoded_last = False
-        self._ramp_prefills = 0
-        self._shortest_next = False
         self.last_admitted: int | None = None  # While set, jobs with higher numbers wait.
         self._unusable: str | None = None
 
@@ -159,7 +123,7 @@ class Scheduler:
         prefilling = self._advance_prompts()
         launched = self._launch_prefill(prefilling) or self._launch_decode()
         if not (launched or self._unread):  # Every stream is waiting for a mask, or for pixels.
-            self._decoded_last = True
+            self._prefilling.has_turn = True
             self._constraints.rest()
             self._counters.pixel_waits += self._encoder.pixels.rest()
         while len(self._unread) > (1 if launched else 0):
@@ -310,99 +274,16 @@ class Scheduler:
         self._constraints.start(stream)
         stream.phase = Phase.DECODING
 
-    def _row_allowance(self, prefilling: list[Stream]) -> int:
-        full = self._limits.prefill_rows
-        decoding = [s for s in self._running if s.phase is Phase.DECODING]
-        if not decoding:
-            return full
-        if (
-            self._ramp_prefills < min(RAMP_PREFILLS, RAMP_ROWS // full)
-            and not any(s.sent or s.unread for s in decoding)
-            and any(s.rows_left <= full for s in prefilling)
-        ):
-            self._ramp_prefills += 1
-            return full
-        if not self._decoded_last:
-            return 0
-        return self._pacing.rows(PAGE_SIZE * max(len(s.pages) for s in prefilling))
-
     def _launch_prefill(self, prefilling: list[Stream]) -> bool:
-        if not prefilling or not (allowance := self._row_allowance(prefilling)):
+        if not prefilling or not (allowance := self._prefilling.allow(prefilling, self._running)):
             return False
         # The newest stream waits for a page, since preempting it would only undo its own work.
         while not self._pool.available and self._running[-1] is not prefilling[0]:
             self._relieve_pool()
         streams = [s for s in prefilling if s.phase is Phase.PREFILLING]
-        allowance = without_much_padding(sum(s.rows_left for s in streams), allowance)
-        plan, encoded = self._plan_rows(streams, allowance)
-        if (done := self._memory.prefill(plan) if plan else encoded) is None:
-            return False
-        scored_rows = [
-            self._score(stream, index, row)
-            for index, (stream, row) in enumerate(plan)
-            if stream.scoring and row.start >= stream.scored
-        ]
-        # A tower's or a score's time would pass for the prefill's, or hide it.
-        timed = [] if encoded or scored_rows else [row for _, row in plan]
-        self._launched(_Prefill(done, scored_rows, timed))
-        self._decoded_last = False
-        self._counters.prefill_steps += 1
-        self._counters.prefilled_tokens += sum(len(row.tokens) for _, row in plan)
-        return True
-
-    def _plan_rows(
-        self, streams: list[Stream], allowance: int
-    ) -> tuple[list[tuple[Stream, PrefillRow]], Pending[None] | None]:
-        """Rows go by turns to the oldest prompt and to the one nearest its end.
-
-        So neither a short prompt nor a long one starves, and equal ones finish in order. A stream
-        that waits for another's snapshot gives its turns to that one.
-
-        It also launches the tower for segments that those rows lack, and returns the last launch.
-        A segment takes as much of the allowance as the rows that it fills.
-        """
-        plan: list[tuple[Stream, PrefillRow]] = []
-        encoded = None
-        while streams and len(plan) < allowance:
-            turn = min(streams, key=lambda s: s.rows_left) if self._shortest_next else streams[0]
-            stream = turn
-            while stream.leader and stream.is_led:
-                stream = stream.leader
-            if stream.leader:  # It can take its snapshot only after this launch.
-                streams.remove(turn)
-                continue
-            if plan and (stream.job.hidden or plan[0][1].taps):  # Residuals take a launch alone.
-                break
-            if not self._recurrent:
-                self._catch_up(stream)  # An earlier row of this plan may have published the page.
-            if stream.rows_left:
-                if not self._pool.available:
-                    break
-                if one := self._encoder.missing(stream):
-                    if launch := self._encoder.encode(stream, one):
-                        encoded, allowance = launch, allowance - pages_for(one.segment.tokens)
-                        self._counters.encoded_tokens += one.segment.tokens
-                    else:
-                        streams.remove(turn)
-                    continue
-                plan.append((stream, self._encoder.spliced(stream, self._memory.add_row(stream))))
-                self._shortest_next = not self._shortest_next
-            if not stream.rows_left and stream in streams:
-                streams.remove(stream)
-        if self._recurrent:
-            plan.sort(key=lambda planned: planned[1].slot)
-        return plan, encoded
-
-    def _score(self, stream: Stream, index: int, row: PrefillRow) -> _ScoredRow:
-        top = stream.job.prompt_logprobs
-        targets = stream.prompt.ids[row.start + 1 : row.start + 1 + len(row.tokens)]
-        scores = self._runner.score(index, targets, top) if top is not None and targets else None
-        if stream.pooler:
-            weights = stream.pooler.weights(row.start)
-            return _ScoredRow(stream, scores, self._runner.pool(index, weights))
-        if stream.job.hidden is not None:
-            return _ScoredRow(stream, scores, self._runner.hidden(index))
-        return _ScoredRow(stream, scores, self._runner.logits(index) if stream.job.logits else None)
+        if launch := self._prefilling.launch(streams, allowance):
+            self._launched(launch)
+        return launch is not None
 
     # Decode
 
@@ -411,7 +292,7 @@ class Scheduler:
             self._end(stream, error=error)
         choice = self._decoding.choose(self._running)
         if done := self._decoding.catch_up(self._running, choice):
-            self._launched(_Prefill(done, [], []))
+            self._launched(Prefill(done, [], []))
             return True
         while True:
             alone = len(self._running) == 1 and not (self._waiting or self._arrived)
@@ -423,14 +304,13 @@ class Scheduler:
         if not step.streams:
             return False
         self._launched(self._decoding.launch(step))
-        self._decoded_last = True
-        self._ramp_prefills = 0
+        self._prefilling.decoded()
         self._counters.steps += step.steps
         return True
 
     # Results
 
-    def _launched(self, launch: Decode | Rounds | _Prefill) -> None:
+    def _launched(self, launch: Decode | Rounds | Prefill) -> None:
         self._unread.append((launch, time.perf_counter()))
 
     def _time_since(self, launched: float) -> float:
@@ -441,19 +321,19 @@ class Scheduler:
     def _read(self) -> None:
         """Waits for the oldest launch. What it made for streams that have ended is dropped."""
         launch, launched = self._unread.popleft()
-        if isinstance(launch, _Prefill):
+        if isinstance(launch, Prefill):
             launch.done.result()
-            self._pacing.prefilled(launch.timed_rows, self._time_since(launched))
+            self._prefilling.pacing.prefilled(launch.timed_rows, self._time_since(launched))
             self._read_prefill(launch)
             return
         gains = list(self._decoding.read(launch))
-        self._pacing.decoded(self._time_since(launched) / launch.step.steps)
+        self._prefilling.pacing.decoded(self._time_since(launched) / launch.step.steps)
         for stream, tokens in gains:
             self._deliver(stream, [*takewhile(lambda token: token.finite, tokens)])
             if stream.phase is not Phase.ENDED and not self._end_if_not_finite(stream, tokens):
                 self._constraints.advanced(stream)
 
-    def _read_prefill(self, launch: _Prefill) -> None:
+    def _read_prefill(self, launch: Prefill) -> None:
         for stream, scores, rows in launch.scored_rows:
             if stream.phase is Phase.ENDED:
                 continue

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from jaxinfer.engine.prefilling import RAMP_PREFILLS
 from jaxinfer.engine.runner import DraftLimits, PrefillRow, Sampling, Token
-from jaxinfer.engine.scheduler import RAMP_PREFILLS
 from jaxinfer.errors import RequestError
 from tests.jaxinfer.engine.harness import Harness, job, job_of, prompt, solo
 from tests.support.fake_runner import FakeRunner
