@@ -15,6 +15,7 @@ logger = logging.getLogger("jaxinfer")
 
 _MARGIN = 0.03  # What drafting must be expected to gain, since both of its inputs are estimates.
 _TRIALS = 0.02  # The share of plain decoding's time that may be lost on finding out if it would.
+_HOPELESS, _RARE_TRIALS = 16, 0.005  # After so many first drafts fail in a row, that share.
 _WARN_AFTER, _WARN_BELOW = 50, 0.05  # Rounds, and the share that accept anything.
 
 
@@ -31,6 +32,7 @@ class Drafting:
         self._overall = Acceptance(memory=50)
         self._credit = 0.0  # Seconds that trials may lose.
         self._trial_is_open = False
+        self._failures = 0
         self._usual_reply = 128.0  # A running mean of lengths.
         self._rounds = 0
         self._drafted, self._accepted = [0] * MAX_DRAFTS, [0] * MAX_DRAFTS
@@ -72,7 +74,8 @@ class Drafting:
         if choice.k:
             self._credit = min(self._credit, costs[0])  # Good times do not pay for a long bad one.
             self._credit -= choice.trial * (costs[choice.k] - costs[0])
-        self._credit += _TRIALS * steps * costs[0]
+        share = _TRIALS if self._failures < _HOPELESS else _RARE_TRIALS
+        self._credit += share * steps * costs[0]
 
     def caught_up(self, choice: Choice, rows: int) -> None:
         if choice.trial:
@@ -84,6 +87,7 @@ class Drafting:
         self._overall.record(k, accepted)
         if self.pinned is None:
             self._credit += accepted * self._step_costs(streams)[0] / streams
+        self._failures = 0 if accepted else self._failures + bool(offered)
         self._rounds += 1
         for position in range(offered):
             self._drafted[position] += 1

@@ -46,6 +46,12 @@ def test_a_poor_drafter_costs_under_five_percent(drafting, costs, streams):
         assert plain / seconds(harness(drafting, costs, acceptance), streams) > 0.95, acceptance
 
 
+def test_a_drafter_that_is_never_right_soon_costs_under_one_percent():
+    plain, useless = harness(None), harness(HEAD)
+    seconds(plain, 1), seconds(useless, 1)
+    assert 0.99 < seconds(plain, 1, 800) / seconds(useless, 1, 800) < 1
+
+
 @pytest.mark.parametrize("drafting", [HEAD, MODEL, HYBRID_MODEL])
 def test_a_good_drafter_gets_the_best_k_for_the_load(drafting):
     for streams, best, gain in ((1, 3, 2.2), (8, 3, 1.8), (32, 1, 1.15)):
