@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,20 +17,41 @@ from compile_cache import environment
 from compile_cache.errors import CacheError
 from compile_cache.program import Program
 
-# A model's thousand arguments take milliseconds to spell out.
-_described: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """Of a program's description. Programs share their large parts, which are slow to spell out.
+
+    Parts are told apart by identity: equal values, such as 1 and 1.0, may compile differently.
+    """
+
+    identity: int
+    is_tree: bool
+    value: object = dataclasses.field(compare=False)
+
+
+def _parts_of(values: object, are_trees: bool) -> object:
+    if type(values) is not tuple:
+        return jax.tree.flatten(values) if are_trees else values
+    return tuple(_Part(id(value), are_trees, value) for value in values)
+
+
+def _spelled(part: _Part) -> str:
+    form = stable_form(jax.tree.flatten(part.value) if part.is_tree else part.value)
+    return hashlib.sha256(form.encode()).hexdigest()
+
+
+_spelled_once = functools.lru_cache(maxsize=256)(_spelled)
 
 
 def derive_key(program: Program) -> str:
     """64 hexadecimal digits."""
     # This package decides how programs are jitted and stored, so its own source counts too.
     sources = (Path(__file__).parent, *program.sources)
-    if program not in _described:
-        large = {"static": program.static, "args": jax.tree.flatten(program.args)}
-        _described[program] = _digest(program, large)
     ingredients = {
         "name": program.name,
-        "static and args": _described[program],
+        "static": _parts_of(program.static, are_trees=False),
+        "args": _parts_of(program.args, are_trees=True),
         "sources": [hash_source(Path(path).absolute()) for path in sources],
         "donated": program.donate_argnums,
         "out_shardings": jax.tree.flatten(program.out_shardings),
@@ -41,10 +61,6 @@ def derive_key(program: Program) -> str:
         "flags": environment.compiler_flags(),
         "options": environment.jax_options(),
     }
-    return _digest(program, ingredients)
-
-
-def _digest(program: Program, ingredients: Mapping[str, object]) -> str:
     digest = hashlib.sha256()
     for name, value in ingredients.items():
         try:
@@ -59,6 +75,8 @@ def stable_form(value: Any) -> str:
     kind = type(value)
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)
+    if kind is _Part:
+        return (_spelled_once if _is_immutable(value.value) else _spelled)(value)
     if isinstance(value, jax.ShapeDtypeStruct):
         placement = _placement(value.sharding, value.format.layout)
         return f"{_dtype_name(value.dtype)}{value.shape}{'weak' * value.weak_type}@{placement}"
@@ -72,10 +90,18 @@ def stable_form(value: Any) -> str:
         return f"{kind.__name__}({value})"
     if isinstance(value, enum.Enum):
         return f"{stable_form(kind)}.{value.name}({stable_form(value.value)})"
-    return f"{stable_form(kind)}({','.join(_parts(value))})"
+    return f"{stable_form(kind)}({','.join(_members(value))})"
 
 
-def _parts(value: Any) -> list[str]:
+def _is_immutable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _members(value: Any) -> list[str]:
     parts: Any
     if isinstance(value, set | frozenset):
         return sorted(map(stable_form, value))

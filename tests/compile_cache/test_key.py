@@ -34,6 +34,16 @@ def array(shape=(4,), dtype=jnp.float32, **more):
     return jax.ShapeDtypeStruct(shape, dtype, **{"sharding": sharding(), **more})
 
 
+def test_programs_that_share_a_part_still_get_their_own_keys():
+    def key(*static):
+        return derive_key(Program("step", never_traced, (array(),), static, ()))
+
+    changing = ([1],)
+    before = key(changing)
+    changing[0].append(2)
+    assert len({before, key(changing), key((1,)), key((1.0,)), key((True,)), key(1)}) == 6
+
+
 def never_traced(*args):
     raise AssertionError("deriving a key must not trace")
 
