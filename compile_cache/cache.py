@@ -216,7 +216,7 @@ class CompileCache:
 
     def _compile(self, program: Program) -> tuple[jax.stages.Lowered, jax.stages.Compiled]:
         lowered = program.lower()
-        compiled = lowered.compile(dict(program.compiler_options) or None)
+        compiled = program.compile(lowered)
         with self._counting:
             self.compiles += 1
         return lowered, compiled

@@ -9,10 +9,14 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
+from compile_cache.kernels import kernel_calls, settings_of
+
 # MLIR prints a quote inside a string as \22, so [^"] spans any string.
 _SYMBOL = re.compile(r'@(?:"([^"]*)"|([\w.$-]+))')
 _KERNEL_PAYLOAD = re.compile(r'\b(?:kernel_hash|module) = "[^"]*"')
 _KERNEL_COUNTER = re.compile(r'mosaic_gpu\.dump_basename = "[^"]*"')
+
+_kernel_hashes: dict[bytes, str] = {}  # By Mosaic's own hash, which covers the file paths too.
 
 
 def module_hash(lowered: jax.stages.Lowered) -> str:
@@ -31,9 +35,8 @@ def module_hash(lowered: jax.stages.Lowered) -> str:
             return f"@{hash_symbol(other)}" if other in symbols else match[0]
 
         text = symbols[name].get_asm(enable_debug_info=False, use_local_scope=True)
-        kernels = []
-        if "@mosaic_gpu" in text:
-            text, kernels = _KERNEL_PAYLOAD.sub("", text), _kernels(symbols[name])
+        if kernels := list(map(_kernel, kernel_calls(symbols[name]))):
+            text = _KERNEL_PAYLOAD.sub("", text)
         return _sha256(_SYMBOL.sub(resolve, text), *kernels)
 
     # JAX 0.12 keeps large constants out of the module, and passes them as hidden arguments.
@@ -41,27 +44,18 @@ def module_hash(lowered: jax.stages.Lowered) -> str:
     return _sha256(hash_symbol("main"), *(constant.tobytes() for constant in constants))
 
 
-def _kernels(function: Any) -> list[str]:
+def _kernel(call: Any) -> str:
     """A Mosaic GPU kernel is bytecode with file paths inside, so it is printed without them."""
-    found = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call" and "mosaic_gpu" in str(
-            op.attributes["call_target_name"]
-        ):
-            bytecode = op.attributes["mhlo.backend_config"]["module"].value_bytes
-            kernel: Any = ir.Module.parse(bytecode, op.context)
+    settings, context = settings_of(call), call.context
+    if (name := settings["kernel_hash"]) not in _kernel_hashes:
+        allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
+        try:
+            kernel: Any = ir.Module.parse(settings["module"], context)
             text = kernel.operation.get_asm(enable_debug_info=False)
-            found.append(_sha256(_KERNEL_COUNTER.sub("", text)))
-        return ir.WalkResult.ADVANCE
-
-    context = function.context
-    allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
-    try:
-        function.walk(visit)
-    finally:
-        context.allow_unregistered_dialects = allowed
-    return found
+        finally:
+            context.allow_unregistered_dialects = allowed
+        _kernel_hashes[name] = _sha256(_KERNEL_COUNTER.sub("", text))
+    return _kernel_hashes[name]
 
 
 def _sha256(*parts: str | bytes) -> str:

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from compile_cache.environment import host_instructions
 from compile_cache.errors import CacheError, one_line
+from compile_cache.kernels import kernels_compiled
 
 # Tracing holds the interpreter lock anyway. Taking turns lets the first program reach the
 # compiler early, and lets the others reuse the inner functions that it traced.
@@ -74,6 +75,12 @@ class Program:
             for cache in caches:
                 cache.evict_weakref(traced.jaxpr)
         return lowered
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        devices = self.devices()
+        own = next(one for one in devices if one.process_index == one.client.process_index())
+        with kernels_compiled(lowered, own, self.compiler_options):
+            return lowered.compile(dict(self.compiler_options) or None)
 
     def serialize(self, compiled: jax.stages.Compiled) -> bytes:
         # A GPU's kernels come with launchers for this very CPU, unless the GPU is not here.

@@ -56,6 +56,7 @@ def _description(card: Card, cuda: int) -> str:
     major, minor = _capability(card)
     target, version = card.target, (cuda // 1000, cuda % 1000 // 10)
     toolkit = '"{}.{}.0"'.format(*version)
+    memory = card.memory * 5 // 4  # XLA logs an error for a program that takes over 4/5 of this.
     return f"""
         platform_name: "CUDA"
         device_description_str: "{card.device_kind}"
@@ -78,7 +79,7 @@ def _description(card: Card, cuda: int) -> str:
           registers_per_block_limit: 65536 registers_per_core_limit: 65536
           shared_memory_per_block: 49152 shared_memory_per_block_optin: {target.shared_memory}
           shared_memory_per_core: {target.shared_memory + 1024}
-          device_memory_size: {card.memory} memory_bandwidth: {card.bandwidth}
+          device_memory_size: {memory} memory_bandwidth: {card.bandwidth}
           l2_cache_size: {card.l2_cache} device_address_bits: 64
         }}
     """

@@ -1,7 +1,7 @@
 """Fills the compile cache from several processes.
 
-Most of a GPU program's time goes to lowering its kernels, which holds Python's lock, so threads
-gain little.
+A quarter of a GPU program's time goes to lowering it, which holds Python's lock, so threads alone
+cannot use many cores.
 """
 
 import functools

@@ -21,8 +21,8 @@ from serve.cli.options import Model, RandomWeights, model_options
 if TYPE_CHECKING:
     from compile_cache import Program
 
-_MOST_PROCESSES = 16  # A default grid with a drafter has this many large programs.
-_PROCESS_BYTES = 4 * 2**30  # Twice what one takes at its peak, for a 27B on an H100.
+_MOST_PROCESSES = 16  # A default grid with a drafter has about this many large programs.
+_PROCESS_BYTES = 2 * 2**30  # Twice what one takes at its peak, for a 27B on an H100.
 
 
 @host_flags
@@ -119,7 +119,8 @@ def _default_processes() -> int:
     from jaxinfer.planning.device import host_memory
 
     room = host_memory() // _PROCESS_BYTES - 1  # This process is one of them.
-    return min(len(os.sched_getaffinity(0)), room, _MOST_PROCESSES)
+    # The compiler's threads keep about two cores busy for each. Fewer share more of their kernels.
+    return min((len(os.sched_getaffinity(0)) - 1) // 2, room, _MOST_PROCESSES)
 
 
 def _can_use_processes(planned: ModelPlan) -> bool:

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from compile_cache import environment
+from compile_cache import Program, environment
 from compile_cache.key import stable_form
+from compile_cache.module_hash import module_hash
 from jaxinfer.errors import OptionError
 from jaxinfer.planning import absent
 from jaxinfer.planning.cards import find_card, known_cards
 from jaxinfer.service import estimate_model, plan_model
+from jaxinfer.weights.mesh import per_rank
 from pallas_kernels import Target
 from tests.support.checkpoints import write_tiny
 from tests.support.cuda import absent_card, need_cuda_plugin
@@ -59,8 +61,35 @@ def test_a_plan_for_it_compiles_for_any_host_of_its_kind(tmp_path, card, mesh):
     program = planned.plan.catalog.all["patch"]
     kinds = [device.device_kind for device in program.devices()]
     assert kinds == [known_cards()[card].device_kind] * (2 if mesh else 1)
-    executable, _, needs = pickle.loads(program.serialize(program.lower().compile()))
+    executable, _, needs = pickle.loads(program.serialize(program.compile(program.lower())))
     assert b"\x7fELF" in executable and not needs
+
+
+@lowers_kernels
+def test_an_executable_holds_a_kernels_code_and_not_its_text(capfd):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 12345
+
+    def step(x, pool):
+        kernel = plgpu.kernel(body, out_type=x, kernel_name="addition")  # noqa: TID251
+        return kernel(kernel(x))
+
+    placement = NamedSharding(mesh_on(absent_card("h100")), PartitionSpec())
+    x, pool = (
+        jax.ShapeDtypeStruct(shape, np.int32, sharding=placement)
+        for shape in ((128,), (18, 2**30))  # The second takes 72 GiB.
+    )
+    fn = per_rank(step, placement.mesh, (x, pool), x)
+    program = Program("step", fn, (x, pool), None, ())
+    before = module_hash(lowered := program.lower())
+    compiled = program.compile(lowered)
+    assert compiled.as_text().count('module = ""') == 2
+    assert b"\x7fELF" in pickle.loads(program.serialize(compiled))[0]
+    assert module_hash(lowered) == before
+    assert 'module = ""' not in lowered.as_text()
+    assert "exceeds the base limit" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

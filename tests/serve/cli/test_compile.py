@@ -54,8 +54,10 @@ def test_a_process_that_plans_differently_is_not_trusted(jaxinfer, tmp_path, mon
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize(("gib", "want"), [(1024, [16]), (16, [3]), (6, [])])
-def test_processes_fit_the_memory_of_a_container(jaxinfer, tmp_path, monkeypatch, gib, want):
+@pytest.mark.parametrize(
+    ("cores", "gib", "want"), [(64, 1024, [16]), (16, 128, [7]), (64, 8, [3]), (64, 3, [])]
+)
+def test_processes_fit_the_cores_and_memory(jaxinfer, tmp_path, monkeypatch, cores, gib, want):
     started = []
 
     def compile_apart(planned, programs, processes):
@@ -65,7 +67,7 @@ def test_processes_fit_the_memory_of_a_container(jaxinfer, tmp_path, monkeypatch
     monkeypatch.setattr("serve.cli.compile._can_use_processes", lambda _: True)
     monkeypatch.setattr("serve.cli.compile.compile_apart", compile_apart)
     monkeypatch.setattr("compile_cache.CompileCache.fill", lambda *_: 0)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr("jaxinfer.planning.device.host_memory", lambda: gib * 2**30)
     options = ("--max-context", 256, "--cache-dir", tmp_path)
     jaxinfer("compile", "Qwen3-0.6B", "--random-weights", *options)
