@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from jaxinfer.checkpoints import buffers
 from jaxinfer.checkpoints.windows import Arrays, array_types, length, scaled, stacked
 from jaxinfer.errors import CheckpointError
 from jaxinfer.files import Opener, open_file
@@ -16,7 +18,7 @@ from jaxinfer.layers.formats import block_of
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 _COMPARE_ELEMENTS = 1 << 22
-_ALIGNMENT = 64  # On a CPU, JAX takes such an array as it is, and copies any other.
+_THREAD_BYTES, _MOST_THREADS = 64 << 20, 8  # For one read.
 _PIECE_VALUES = 1 << 19
 _WORTH_SKIPPING = 4096  # Bytes a row. A smaller gap saves no page, and costs a system call.
 
@@ -177,12 +179,20 @@ def row_pieces(rows: slice, width: int, head: int = 1) -> Iterator[slice]:
 
 def read_bytes(path: Path, offset: int, count: int, opener: Opener = open_file) -> np.ndarray:
     """The kernel copies straight into the result. A mapping would crash if the file shrank."""
-    room = np.empty(count + _ALIGNMENT, np.uint8)
-    raw = room[-room.ctypes.data % _ALIGNMENT :][:count]
-    with opener(path) as file:  # Opened for each read, so threads share no position.
-        file.seek(offset)
-        if file.readinto(raw.data) != count:
-            raise _truncated(path)
+    raw = buffers.empty((count,), np.uint8)
+
+    def fill(start: int, size: int = _THREAD_BYTES) -> None:
+        piece = raw[start : start + size]
+        with opener(path) as file:  # Opened for each read, so threads share no position.
+            file.seek(offset + start)
+            if file.readinto(piece.data) != len(piece):
+                raise _truncated(path)
+
+    if count < 2 * _THREAD_BYTES:
+        fill(0, count)
+    else:  # Few such tensors fit in memory at once, so other tensors do not keep the cores busy.
+        with ThreadPoolExecutor(_MOST_THREADS, "jaxinfer-read") as threads:
+            list(threads.map(fill, range(0, count, _THREAD_BYTES)))
     return raw
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import ml_dtypes
 import numpy as np
 
+from jaxinfer.checkpoints import buffers
 from jaxinfer.layers.formats import FORMATS, block_of
 from jaxinfer.models.parsing.settings import Refused
 
@@ -38,7 +39,7 @@ def array_windows(encoding: str, rows: slice, columns: slice) -> list[tuple[slic
 
 def stacked(pieces: Iterable[Arrays], types: Iterable[ArrayType]) -> Arrays:
     """Joins pieces along their rows, and holds only one beside the result."""
-    whole = unfilled = tuple(np.empty(*kind) for kind in types)
+    whole = unfilled = tuple(buffers.empty(*kind) for kind in types)
     for arrays in pieces:
         for target, array in zip(unfilled, arrays, strict=True):
             target[: len(array)] = array

@@ -1,5 +1,6 @@
 """A model's shape, whatever file format it came from. All of it is in the compile-cache key."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -67,6 +68,12 @@ class ModelConfig:
     def mixers(self, kind: type[Mixer]) -> list[Mixer]:
         """The distinct mixers of one kind, in order."""
         return list(dict.fromkeys(b.mixer for b in self.blocks if isinstance(b.mixer, kind)))
+
+    def mixture_of(self, tensor: str) -> MoeShape | None:
+        """If the tensor holds routed experts, their shape."""
+        layer = re.match(r"model\.layers\.(\d+)\.mlp\.experts\.", tensor)
+        mlp = layer and self.blocks[int(layer[1])].mlp
+        return mlp if isinstance(mlp, MoeShape) else None
 
     def replace_mixers(self, kind: type[Mixer], **changes: Any) -> Self:
         """A copy in which every mixer of one kind has these changes."""

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from compile_cache import Program
 from jaxinfer.checkpoints import Checkpoint
 from jaxinfer.engine.runner import Limits
 from jaxinfer.errors import CheckpointError, OptionError
-from jaxinfer.layers.shapes import AttentionShape, LatentShape, MoeShape
+from jaxinfer.layers.shapes import AttentionShape, LatentShape
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.models.tower_config import TowerConfig
@@ -141,9 +140,8 @@ def _attention_parity(sizing: Sizing) -> int:
     """From a token's multiply-adds, of which attention's run at about two thirds of the rate."""
     config, products, attention = sizing.weights.config, 0.0, 1
     for spec in outline(config).specs:
-        if spec.is_matrix and (layer := re.match(r"model\.layers\.(\d+)\.", spec.name)):
-            mlp = config.blocks[int(layer[1])].mlp
-            share = mlp.chosen / spec.experts if spec.experts and isinstance(mlp, MoeShape) else 1
+        if spec.is_matrix and spec.name.startswith("model.layers."):
+            share = moe.chosen / moe.experts if (moe := config.mixture_of(spec.name)) else 1
             products += share * sum(map(math.prod, spec.shapes))
     for mixer in (block.mixer for block in config.blocks if not block.window):
         if isinstance(mixer, AttentionShape):

@@ -5,8 +5,8 @@ import math
 from importlib import metadata
 from typing import Any
 
+from jaxinfer.checkpoints.checkpoint import EMBEDDING
 from jaxinfer.engine.runner import PAGE_SIZE
-from jaxinfer.layers.moe import Moe
 from jaxinfer.models.drafter_config import kind_of
 from jaxinfer.planning import activations
 from jaxinfer.planning.remedies import find_remedies, refusal
@@ -119,12 +119,13 @@ def estimate(sizing: Sizing) -> dict[str, Any]:
 @functools.lru_cache(maxsize=4)
 def _unread_bytes(weights: WeightLayout) -> tuple[int, int]:
     """What one stream's step leaves: an embedding table that is not the head, and other experts."""
-    model, unchosen = weights.models(weights.leaves).target, 0
-    for block in model.blocks:
-        if isinstance(moe := block.mlp, Moe):
-            held = tree_bytes((moe.gate, moe.up, moe.down))
-            unchosen += held // moe.shape.experts * (moe.shape.experts - moe.shape.chosen)
-    table = 0 if weights.config.tied_embeddings else tree_bytes(model.embedding.weight.get_value())
+    config, table, unchosen = weights.config, 0, 0
+    for run in weights.text_runs:
+        size, name = tree_bytes(weights.types[run]), run.names[0]
+        if moe := config.mixture_of(name):
+            unchosen += size // moe.experts * (moe.experts - moe.chosen)
+        elif name == EMBEDDING and not config.tied_embeddings:
+            table += size
     return table, unchosen
 
 

@@ -13,6 +13,7 @@ from rich import progress as bars
 
 from compile_cache import CompileCache
 from jaxinfer.checkpoints import Checkpoint
+from jaxinfer.checkpoints.buffers import reusing_memory
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.planning.memory import bytes_in_flight
@@ -29,6 +30,8 @@ from jaxinfer.weights.mesh import local_ranks, uploaded
 from jaxinfer.weights.shards import taken
 
 _THREADS = 8
+# A thread copies each upload to pinned memory, which grows to the most in use and stays.
+_UPLOADS = 4
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -93,7 +96,7 @@ def load_weights(
     """
     layout, ranks = catalog.weights, local_ranks(catalog.weights.mesh)
     in_flight = bytes_in_flight(layout.target)
-    upload_turn, device_turn = threading.Lock(), threading.Lock()
+    upload_turn, device_turn = threading.Semaphore(_UPLOADS), threading.Lock()
 
     def vector(spec: WeightSpec) -> list[jax.Array]:
         whole = [tensors.vector(*source, spec).astype(np.float32) for source in spec.sources]
@@ -108,7 +111,6 @@ def load_weights(
         name, sources = run.packing.name, zip(run.names, run.windows, strict=True)
         try:
             arrays = zip(*(tensors.matrix(*source, ranks) for source in sources), strict=True)
-            # A GPU's uploads pass through pinned memory, which grows to the most in use and stays.
             with upload_turn:
                 inputs = jax.tree.map(
                     lambda like, *own: uploaded(like, own), catalog.all[name].args[1], *arrays
@@ -124,7 +126,7 @@ def load_weights(
             order.done(run)
 
     columns = ("weights", bars.BarColumn(), bars.DownloadColumn(), bars.TimeElapsedColumn())
-    with progress_bar(*columns, shown=progress) as bar:
+    with progress_bar(*columns, shown=progress) as bar, reusing_memory():
         task = bar.add_task("", total=tree_bytes(layout.leaves))
         loaded, pieces = into or {}, list(into or layout.types)
         vectors = {spec: 0 for spec in pieces if isinstance(spec, WeightSpec)}

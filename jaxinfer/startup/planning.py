@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -128,18 +129,19 @@ def plan_model(
     """
     recipe, chosen = _choose(model, options)
     name = source = recipe.model
-    tokenizer, eos_ids, defaults = None, frozenset[int](), SamplingParams()
-    checkpoint = _shipped(name, chosen) if random_weights else None
-    if checkpoint is None:
-        checkpoint = _open_headers(name, chosen)
-        tokenizer, defaults = tokenizer_of(checkpoint), defaults_of(checkpoint)
-        source, eos_ids = checkpoint.source, checkpoint.eos_token_ids
+    eos_ids, defaults = frozenset[int](), SamplingParams()
+    shipped = _shipped(name, chosen) if random_weights else None
+    checkpoint = opened = shipped or _open_headers(name, chosen)
+    if not shipped:
+        source, eos_ids, defaults = opened.source, opened.eos_token_ids, defaults_of(opened)
     checkpoint = with_rope_scaling(checkpoint, chosen)
-    if chosen.chat_template is not None:
-        tokenizer = _with_template(tokenizer, chosen.chat_template)
     draft = find_drafter(chosen, checkpoint, partial(_draft_headers, shipped=random_weights))
     notes = (*_notes(checkpoint, draft, chosen), *checkpoint.warnings)
-    asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
+    with _starting_jax(chosen) if card is None and group is None else nullcontext():
+        tokenizer = None if shipped else tokenizer_of(opened)
+        if chosen.chat_template is not None:
+            tokenizer = _with_template(tokenizer, chosen.chat_template)
+        asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
     if card is None:
         check_span(chosen, asked.config, group)
     plan = _plan(asked, chosen, random_weights, card)
@@ -252,6 +254,18 @@ def _choose(model: object, options: Mapping[str, object]) -> tuple[Recipe, Optio
     return recipe, recipe.options_with(options)
 
 
+@contextmanager
+def _starting_jax(options: Options) -> Iterator[None]:
+    """On another thread, since Python has other work while a GPU's driver starts."""
+    # Imported late, so that a mistyped name or option is refused before JAX starts.
+    from jaxinfer.planning.device import find_device
+
+    with ThreadPoolExecutor(1, "jaxinfer-start") as thread:
+        started = thread.submit(find_device, options.memory_fraction)
+        yield
+        started.result()
+
+
 def _shipped(name: str, options: Options) -> Checkpoint | None:
     shipped = shipped_model(name)
     if shipped is not None and options.revision is not None:
@@ -278,7 +292,6 @@ def _ask(
     if isinstance(draft.config, ModelConfig) and (model := draft.checkpoint):
         theirs = None if isinstance(model, ShippedModel) else tokenizer_of(model)
         check_vocabulary(target, model, tokenizer, theirs)
-    # Imported last, so that a mistyped name or option is refused before JAX starts.
     from jaxinfer.planning.plan import Asked
 
     vocab_size = None if tokenizer is None else tokenizer.vocab_size

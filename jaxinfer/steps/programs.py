@@ -141,9 +141,10 @@ class Programs:
 
     @property
     def first_needed(self) -> list[str]:
-        """What any request runs."""
-        lone = (self.decode_name(1, self.shapes[0][1], count) for count in self._launches)
-        return [*lone, self.prefill_name(1)]
+        """What one short request runs. The engine expects a new drafter to do well."""
+        lengths = dict.fromkeys((self.most_drafts[1], self.shapes[0][1]))
+        lone = (self.decode_name(1, k, count) for k in lengths for count in self._launches)
+        return [self.prefill_name(1), *lone]
 
     @property
     def catch_up_buckets(self) -> tuple[int, ...]:

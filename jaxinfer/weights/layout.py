@@ -21,7 +21,7 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.drafter_config import DrafterConfig
 from jaxinfer.models.tower_config import TOWER
 from jaxinfer.weights.mesh import AnyMesh, own_shape, placed
-from jaxinfer.weights.models import DRAFTER, Models, build_models
+from jaxinfer.weights.models import DRAFTER, Models, build_models, with_drafter
 from jaxinfer.weights.packing import FLOATS, Packing, Source, format_under
 from jaxinfer.weights.shards import Window
 from pallas_kernels import Target, choose_matmul, stack
@@ -50,14 +50,22 @@ class Outline(NamedTuple):
 def outline(
     config: ModelConfig, drafter: DrafterConfig | None = None, split: Split = ONE
 ) -> Outline:
-    return _outline(config, drafter, split)  # So that a default and its value are one entry.
+    specs, models = _without_weights(config, drafter, split)
+    return Outline(specs, models.stateful_layers)
 
 
 @functools.lru_cache(maxsize=8)
-def _outline(config: ModelConfig, drafter: DrafterConfig | None, split: Split) -> Outline:
+def _without_weights(
+    config: ModelConfig, drafter: DrafterConfig | None, split: Split
+) -> tuple[tuple[WeightSpec, ...], Models]:
     asked: list[WeightSpec] = []
-    models = build_models(config, drafter, asked.append, split)
-    return Outline(tuple(asked), models.stateful_layers)
+    if drafter is None:
+        models = build_models(config, None, asked.append, split)
+    else:  # Flax takes milliseconds for each layer, so the target is built once.
+        specs, alone = _without_weights(config, None, split)
+        asked += specs
+        models = with_drafter(alone, drafter, asked.append, split)
+    return tuple(asked), models
 
 
 class Run(NamedTuple):

@@ -49,15 +49,19 @@ def build_models(
     config: ModelConfig, drafter: DrafterConfig | None, provide: Provider, split: Split = ONE
 ) -> Models:
     target = Decoder(config, provide, split)
-    tower = Tower(config.tower, provide) if config.tower else None
-    if drafter is None:
-        return Models(target, None, tower)
+    models = Models(target, None, Tower(config.tower, provide) if config.tower else None)
+    return models if drafter is None else with_drafter(models, drafter, provide, split)
+
+
+def with_drafter(models: Models, drafter: DrafterConfig, provide: Provider, split: Split) -> Models:
+    def provide_coarse(spec: WeightSpec) -> Any:
+        return provide(dataclasses.replace(spec, coarse=True))
+
+    target = models.target
     head = target.embedding if target.head is None else target.head
     if isinstance(drafter, MtpConfig) and not drafter.own_head:  # It reads the head k times.
         name = "model.embed_tokens" if target.head is None else "lm_head"
-        head = table(
-            lambda spec: provide(dataclasses.replace(spec, coarse=True)), name, config, split
-        )
+        head = table(provide_coarse, name, target.config, split)
 
     def provide_own(spec: WeightSpec) -> Any:
         sources = tuple((DRAFTER + name, shape) for name, shape in spec.sources)
@@ -65,4 +69,4 @@ def build_models(
         return provide(dataclasses.replace(spec, sources=sources, unquantised=unquantised))
 
     tables = Tables(target.embedding, head, split)
-    return Models(target, build_drafter(drafter, provide_own, tables), tower)
+    return models._replace(drafter=build_drafter(drafter, provide_own, tables))
