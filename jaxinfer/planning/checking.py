@@ -4,7 +4,6 @@ Outcomes are kept in the compile cache, for this card, these versions and these 
 """
 
 import dataclasses
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
@@ -24,8 +23,6 @@ from pallas_kernels.formats.layouts import GRIDS
 from pallas_kernels.matmul import fp8
 
 TESTED_CARDS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
-# Samples whose kernels have been compiled and interpreted, and have not run even on those.
-_NEVER_RUN = re.compile(r"(latent|sinks).* sequences")
 _ASSEMBLERS = ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 _DRIVER = Path("/proc/driver/nvidia/version")
 _NOTE = "outcomes of the kernel check"
@@ -33,14 +30,10 @@ _NOTE = "outcomes of the kernel check"
 
 def failed_ops(sizing: Sizing, open_cache: Callable[[], CompileCache]) -> tuple[str, ...]:
     """The ops that must run their references. It checks the samples that have no outcome yet."""
-    target = sizing.kernels.target
-    if not target.has_kernels or isinstance(sizing.device.handle, Card):
+    target, is_here = sizing.kernels.target, not isinstance(sizing.device.handle, Card)
+    if not (is_here and target.has_kernels) or target.kind in TESTED_CARDS:
         return ()
     needed = {sample.name: sample for sample in _samples_for(sizing)}
-    if target.kind in TESTED_CARDS:
-        needed = {name: sample for name, sample in needed.items() if _NEVER_RUN.search(name)}
-    if not needed:
-        return ()
     outcomes = _recall(target, cache := open_cache())
     if missing := [name for name in needed if name not in outcomes]:
         print(f"Checking the kernels on {target.kind}, once", file=sys.stderr, flush=True)

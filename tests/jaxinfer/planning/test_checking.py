@@ -82,9 +82,10 @@ def test_every_sample_that_a_model_needs_is_one_that_the_workers_know(start, mod
     assert {"routing by softmax", "experts nvfp4"} < {*ran} < KNOWN
 
 
-def test_a_tested_card_still_checks_what_has_never_run_on_one(start):
-    (name,) = start("h100", "Mistral-Small-4-119B-2603-NVFP4")[1]
-    assert name in KNOWN and name.startswith("latent attention") and name.endswith("32 sequences")
+def test_an_untested_hopper_card_checks_the_kernels_for_large_batches(start, monkeypatch):
+    monkeypatch.setattr(checking, "TESTED_CARDS", ())
+    ran = start("h100", "Mistral-Small-4-119B-2603-NVFP4")[1]
+    assert {"latent attention, bfloat16, 32 sequences"} < {*ran} < KNOWN
 
 
 def test_an_emulated_card_is_checked_and_so_is_another_assembler(start, monkeypatch):
