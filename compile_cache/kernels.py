@@ -7,6 +7,7 @@ process, and then finds it by its hash without reading the text. Executables sto
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -71,6 +72,8 @@ def _compile(device: jax.Device, options: Mapping[str, Any], settings: Mapping[s
     def kernel() -> Any:
         return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct((1,), np.int32))(**settings)
 
+    # JAX's own cache, if it is on, might give a launcher that was compiled for another CPU.
+    kernel.__name__ += f"_{uuid.uuid4().hex}"
     placement = NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec())
     jax.jit(kernel, out_shardings=placement).lower().compile(dict(options) or None)
     _compiled.add(settings["kernel_hash"])
