@@ -23,7 +23,9 @@ def check_finite(tensor: StoredTensor, encoding: str, arrays: Sequence[np.ndarra
         for part, array in zip(described.parts, arrays, strict=False):
             if part.scales:
                 blocks = np.ascontiguousarray(array).reshape(-1, part.size)
-                floats.append(blocks[:, slice(*part.scales)].view(part.scale_dtype))
+                # As one item for each block, since NumPy is slow over many short rows.
+                scales = blocks[:, slice(*part.scales)].view(f"V{part.scales[1] - part.scales[0]}")
+                floats.append(scales.ravel().view(part.scale_dtype))
     if all(map(_is_finite, floats)):
         return
     for expert in tensor.members if isinstance(tensor, Joined) else ():  # To name the one at fault.

@@ -85,7 +85,9 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], source: str) -> Tokenizer |
     if template is not None and re.fullmatch(r"mistral-v[\w-]+", template):
         template = None  # The name of a format that llama.cpp has built in. It is not Jinja.
     backend, named = _byte_level(fields) if model == "gpt2" else _sentencepiece(fields, template)
-    return Tokenizer(backend, named, template)
+    last_first = reversed(range(len(fields.required("tokens", list))))
+    highest = next(id_ for id_ in last_first if backend.id_to_token(id_) is not None)
+    return Tokenizer(backend, named, template, highest + 1)
 
 
 def _byte_level(fields: _Fields) -> tuple[tokenizers.Tokenizer, dict[str, str]]:

@@ -56,6 +56,7 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         special_tokens: Mapping[str, str],
         template: str | None = None,
+        vocab_size: int | None = None,  # The highest id plus one, which is slow to find.
     ) -> None:
         # Training runs leave these in the file, where they would cut or pad prompts in silence.
         backend.no_truncation()
@@ -63,7 +64,7 @@ class Tokenizer:
         self._backend = backend
         self._config = {**special_tokens, "chat_template": template}
         self._token_bytes = TokenBytes(backend)
-        self.vocab_size: int = max(backend.get_vocab().values(), default=-1) + 1
+        self.vocab_size: int = vocab_size or max(backend.get_vocab().values(), default=-1) + 1
         self._markers = Markers(backend, self.vocab_size)
         self._template = (
             None if template is None else ChatTemplate(template, special_tokens, self._markers)
@@ -84,7 +85,7 @@ class Tokenizer:
 
     def with_template(self, template: str) -> "Tokenizer":
         names = {name: text for name, text in self._config.items() if name in _TOKEN_NAMES and text}
-        return Tokenizer(self._backend, names, template)
+        return Tokenizer(self._backend, names, template, self.vocab_size)
 
     def marker_ids(self, markers: Iterable[str]) -> dict[str, int]:
         """The ids of those that have a token of their own."""
