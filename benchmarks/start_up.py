@@ -49,6 +49,16 @@ def seconds_to_output(*arguments: str) -> float:
         return time.perf_counter() - began
 
 
+def seconds_to_stages(*arguments: str) -> tuple[float, float]:
+    """Until `generate` has said what it plans, and until its weights are in."""
+    began, command = time.perf_counter(), [*_JAXINFER, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+        assert run.stderr is not None
+        lines = [(line, time.perf_counter() - began) for line in run.stderr]
+    planned = next(seconds for line, seconds in lines if b"KV pool" in line)
+    return planned, next(seconds for line, seconds in lines if line.startswith(b"weights"))
+
+
 def time_compile(*model: str) -> tuple[float, int]:
     """Its seconds, and the most bytes that its processes held together."""
     began, peak = time.perf_counter(), 0
@@ -99,6 +109,7 @@ def main(arguments: Sequence[str]) -> None:
         first, *times = (seconds_to_output(*generate) for _ in range(1 + _STARTS))
         warm = ", ".join(f"{spent:.1f}" for spent in times)
         print(f"generate: {warm} s, after a first start of {first:.1f} s", flush=True)
+        print("planned at {:.1f} s, weights in at {:.1f} s".format(*seconds_to_stages(*generate)))
         print(f"serve: {', '.join(f'{seconds_to_serve(*model):.1f}' for _ in range(_STARTS))} s")
 
 
