@@ -7,6 +7,7 @@ process, and then finds it by its hash without reading the text. Executables sto
 
 import contextlib
 import functools
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,9 @@ def kernels_compiled(
     kernels = {one["kernel_hash"]: one for one in (settings_of(call) for call, _ in calls)}
     new = [settings for name, settings in kernels.items() if name not in _compiled]
     with ThreadPoolExecutor(_THREADS, "compile-kernel") as threads:
-        list(threads.map(functools.partial(_compile, device, options), new))
+        # Once the main thread has returned, a pool takes no work.
+        each: Any = threads.map if threading.main_thread().is_alive() else map
+        list(each(functools.partial(_compile, device, options), new))
     try:
         for call, config in calls:
             fields = {one.name: one.attr for one in config}

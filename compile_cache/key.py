@@ -17,6 +17,8 @@ from compile_cache import environment
 from compile_cache.errors import CacheError
 from compile_cache.program import Program
 
+_FROZEN = (int, float, str, bytes, enum.Enum, np.dtype, jax.ShapeDtypeStruct)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Part:
@@ -41,7 +43,18 @@ def _spelled(part: _Part) -> str:
     return hashlib.sha256(form.encode()).hexdigest()
 
 
-_spelled_once = functools.lru_cache(maxsize=256)(_spelled)
+@functools.lru_cache(maxsize=256)
+def _spelled_once(part: _Part) -> str | None:
+    """None for a part that could change."""
+    return _spelled(part) if _is_frozen(part.value) else None
+
+
+def _is_frozen(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_frozen, value))
+    if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return all(_is_frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
+    return value is None or isinstance(value, _FROZEN)
 
 
 def derive_key(program: Program) -> str:
@@ -76,7 +89,7 @@ def stable_form(value: Any) -> str:
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)
     if kind is _Part:
-        return (_spelled_once if _is_immutable(value.value) else _spelled)(value)
+        return _spelled_once(value) or _spelled(value)
     if isinstance(value, jax.ShapeDtypeStruct):
         placement = _placement(value.sharding, value.format.layout)
         return f"{_dtype_name(value.dtype)}{value.shape}{'weak' * value.weak_type}@{placement}"
@@ -91,14 +104,6 @@ def stable_form(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return f"{stable_form(kind)}.{value.name}({stable_form(value.value)})"
     return f"{stable_form(kind)}({','.join(_members(value))})"
-
-
-def _is_immutable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _members(value: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Finds NaN and infinity in weights on the host, at about the speed of reading them."""
 
+import math
 from collections.abc import Sequence
 
 import ml_dtypes
@@ -37,8 +38,9 @@ def _is_finite(values: np.ndarray) -> bool:
     """`np.isfinite` takes 16-bit floats one at a time, so this compares their bits as integers."""
     size, format = values.dtype.itemsize, ml_dtypes.finfo(values.dtype)
     exponent = ((1 << format.nexp) - 1) << format.nmant  # All ones in a NaN or an infinity.
-    bits = values.view(f"u{size}").reshape(-1, values.shape[-1])
-    rows = max(1, _PIECE // bits.shape[1])
+    bits = values.view(f"u{size}")
+    bits = bits.ravel() if bits.flags.c_contiguous else bits
+    rows = max(1, _PIECE // math.prod(bits.shape[1:]))
     return all(
         (bits[start : start + rows] & exponent).max() < exponent
         for start in range(0, len(bits), rows)

@@ -43,6 +43,10 @@ def test_programs_that_share_a_part_still_get_their_own_keys():
     changing[0].append(2)
     assert len({before, key(changing), key((1,)), key((1.0,)), key((True,)), key(1)}) == 6
 
+    hashable = dataclasses.make_dataclass("Hashable", ["size"], eq=False)(1)
+    before, hashable.size = key(hashable), 2
+    assert key(hashable) != before
+
 
 def never_traced(*args):
     raise AssertionError("deriving a key must not trace")
