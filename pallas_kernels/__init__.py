@@ -38,6 +38,7 @@ from pallas_kernels.recurrent.shapes import (
 )
 from pallas_kernels.rope import choose_rope_store, rope_store
 from pallas_kernels.routing import Routing, can_route_beside, choose_route, route, route_beside
+from pallas_kernels.sampling import Filters, choose_sample, sample
 from pallas_kernels.segments import choose_segment_attention, segment_attention
 from pallas_kernels.target import HOPPER, PORTABLE, Choice, Target
 from pallas_kernels.weights import Experts, Matrix, Weight, stack

@@ -20,6 +20,14 @@ PER_ROW = WGMMA.reduce(1)
 WIDE_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((4, 128), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
+LANES = 32
+# Every warp has the whole vector, so none waits for another.
+EACH_WARP = plgpu.Layout.TILED(
+    plgpu.Tiling(((LANES,), (1,))),
+    warp_dims=(plgpu.Replicated(4),),
+    lane_dims=(-2,),
+    vector_dim=-1,
+)
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:

@@ -8,20 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+import pallas_kernels as ops
 from jaxinfer.engine.runner import FORCED_WINDOW, PAGE_SIZE
 from jaxinfer.layers.batch import Batch, Compute, Splice
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.tower import Segment
 from jaxinfer.steps import token_masks
-from jaxinfer.steps.sampling import Settings, adjust, sample, sample_natively
-from jaxinfer.steps.shortcuts import sample_quickly
+from jaxinfer.steps.sampling import Settings, adjust, sample
 from jaxinfer.steps.softmax import logprob_columns
 from jaxinfer.steps.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
 from jaxinfer.weights.models import Models
 
 Step = Callable[[Models, State], State]
-_FEW_ROWS = 8  # A GPU adjusts so many logits in less time than a branch takes.
 
 
 @dataclass(frozen=True)
@@ -93,14 +92,16 @@ def draw(
 
     `logits` are over the vocabulary, or for a drafter over the candidates `ids` [B, n].
     """
-    size, split = setup.vocab_size, setup.split
+    size, split, target = setup.vocab_size, setup.split, setup.compute.target
     allowed = split.below(logits, size) if ids is None else jnp.where(ids < size, logits, -jnp.inf)
     ahead = jnp.reshape(index, (-1, 1))
     if drafts is not None:
         settings = settings.ahead(ahead)
 
     def adjusted() -> jax.Array:
-        rows = slots if ids is None else (slots[:, None], ids)
+        # Rows that adjust nothing all read one slot's, which then stay in the cache.
+        own = jnp.where(settings[Column.ADJUSTS][:, 0] > 0, slots, setup.control.padding_slot)
+        rows = own if ids is None else (own[:, None], ids)
         token_stats, bias = (x.at[rows].get(mode="clip") for x in (state.token_stats, state.bias))
         if ids is None:
             token_stats, bias = (split.share(x, allowed.shape[1]) for x in (token_stats, bias))
@@ -109,14 +110,13 @@ def draw(
             token_stats += COUNT * ((place < ahead) & (draft == columns))
         return adjust(allowed, settings, token_stats, bias)
 
-    if setup.compute.target.has_kernels and len(logits) <= _FEW_ROWS:
+    if target.has_kernels:  # A GPU adjusts them in the pass that masks them.
         scores = adjusted()
     else:
         scores = lax.cond(settings[Column.ADJUSTS].any(), adjusted, lambda: allowed)
-    if ids is None and split.ranks == 1 and setup.compute.target.has_kernels:
-        return jnp.minimum(sample_quickly(scores, settings), size - 1)
-    if ids is None and split.ranks == 1 and setup.compute.target.native:
-        return jnp.minimum(sample_natively(scores, settings), size - 1)
+    choice = ops.choose_sample(target)
+    if ids is None and split.ranks == 1 and (choice.kernel or choice.native):
+        return ops.sample(scores, settings.words, settings.filters, target=target)
     return jnp.minimum(sample(scores, settings, ids, split), size - 1)
 
 

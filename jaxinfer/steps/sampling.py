@@ -15,13 +15,14 @@ from jax import lax
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.steps.softmax import exact_sum
 from jaxinfer.steps.state import COUNT, IN_PROMPT, STOPS, Column
-from pallas_kernels import rounded
-from pallas_kernels.native import ops as native
+from pallas_kernels import Filters, rounded
+from pallas_kernels.sampling.noise import gumbel, seeds_from
 
 _UNBOUNDED = 2**31 - 1
 _CERTAIN = 2**30  # A probability of one, in the fixed point that top-p adds.
 _HUGE = 1e38  # Extreme penalties saturate here, so that a difference of logits stays finite.
-_NOISE = (Column.SEED_LOW, Column.SEED_HIGH, Column.CHOICE, Column.POSITION)  # What seeds it.
+_NOISE = (Column.SEED_LOW, Column.SEED_HIGH, Column.CHOICE, Column.POSITION)
+_FILTERS = (Column.TEMPERATURE, Column.TOP_K, Column.TOP_P, Column.MIN_P)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class Settings:
         values = self.rows[:, column : column + 1]
         is_float = column >= Column.TEMPERATURE
         return lax.bitcast_convert_type(values, jnp.float32) if is_float else values
+
+    @property
+    def words(self) -> jax.Array:
+        """What seeds the noise."""
+        return jnp.hstack([self[column] for column in _NOISE])
+
+    @property
+    def filters(self) -> Filters:
+        return Filters._make(self[column] for column in _FILTERS)
 
     def of(self, rows: jax.Array) -> "Settings":
         return Settings(self.rows[rows])
@@ -65,43 +75,21 @@ def sample(
 ) -> jax.Array:
     """float32 [B, V] -> int32 [B]: the tokens that follow each row's position.
 
-    A drafter's columns may stand for `ids` [B, V]. They are a selection, so no filter runs.
+    This is `pallas_kernels.sample` for a mesh, and for any device. A drafter's columns may stand
+    for `ids` [B, V]. They are a selection, so no filter runs.
     """
     temperature = settings[Column.TEMPERATURE]
 
     def draw() -> jax.Array:
-        gaps = gaps_below(split.peak(logits), logits, settings)
-        noise = rounded(gumbel(settings, split.ids(logits.shape[1]) if ids is None else ids))
+        gaps = jnp.abs((split.peak(logits) - logits) / jnp.where(temperature > 0, temperature, 1))
+        columns = split.ids(logits.shape[1]) if ids is None else ids
+        noise = rounded(gumbel(seeds_from(settings.words), columns))
         scores = jnp.where(ids is not None or kept(gaps, settings, split), noise - gaps, -jnp.inf)
         return split.best(jnp.where(temperature > 0, scores, logits), ids)
 
+    if ids is not None:  # So few take less time than a branch.
+        return draw()
     return lax.cond((temperature > 0).any(), draw, lambda: split.best(logits, ids))
-
-
-def sample_natively(logits: jax.Array, settings: Settings) -> jax.Array:
-    """`sample` in the native library, for a whole vocabulary."""
-    integers = [settings[column] for column in (*_NOISE, Column.TOP_K)]
-    numbers = [
-        settings[Column.TEMPERATURE],
-        settings[Column.TOP_P],
-        -jnp.log(settings[Column.MIN_P]),
-    ]
-    return native.sample(logits, jnp.hstack(integers), jnp.hstack(numbers))
-
-
-def gaps_below(peak: jax.Array, logits: jax.Array, settings: Settings) -> jax.Array:
-    temperature = settings[Column.TEMPERATURE]
-    return jnp.abs((peak - logits) / jnp.where(temperature > 0, temperature, 1))
-
-
-def masses_of(
-    weights: jax.Array, settings: Settings, vocab_size: int, split: Split = ONE
-) -> tuple[jax.Array, jax.Array]:
-    """Probabilities in fixed point, and how much of them top-p needs. Zeros may be left out."""
-    scale = _CERTAIN / exact_sum(weights, split, vocab_size)
-    masses = jnp.round(weights * scale).astype(jnp.int32)
-    total = split.exact_add(masses.sum(axis=-1, keepdims=True))
-    return masses, jnp.clip(jnp.ceil(settings[Column.TOP_P] * total).astype(jnp.int32), 1, total)
 
 
 def kept(gaps: jax.Array, settings: Settings, split: Split = ONE) -> jax.Array:
@@ -122,7 +110,9 @@ def kept(gaps: jax.Array, settings: Settings, split: Split = ONE) -> jax.Array:
 
     def by_mass() -> jax.Array:
         weights = jnp.where(keys <= count_limit, jnp.exp(-gaps), 0)
-        masses, needed = masses_of(weights, settings, split.ranks * gaps.shape[1], split)
+        masses = jnp.round(weights * (_CERTAIN / exact_sum(weights, split))).astype(jnp.int32)
+        total = split.exact_add(masses.sum(axis=-1, keepdims=True))
+        needed = jnp.clip(jnp.ceil(top_p * total).astype(jnp.int32), 1, total)
         return jnp.where(top_p < 1, _lowest_limit(keys, masses, needed, split), count_limit)
 
     limit = lax.cond((top_p < 1).any(), by_mass, lambda: count_limit)
@@ -158,23 +148,3 @@ def _lowest_limit(
         return lax.fori_loop(0, 31, lambda i, low: narrow(1, low, 30 - i), low)
 
     return lax.platform_dependent(jnp.zeros_like(needed), cpu=least_work, default=fewest_passes)
-
-
-def gumbel(settings: Settings, ids: jax.Array) -> jax.Array:
-    """float32 [B, V], from a counter-based hash, so that it needs no state and no JAX version."""
-    first, second = jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)
-    for column in _NOISE:
-        word = lax.bitcast_convert_type(settings[column], jnp.uint32)
-        first = _mix(first ^ word) + second
-        second = _mix(second + first)
-    bits = _mix(_mix(_mix(ids.astype(jnp.uint32)) ^ first) + second)
-    # Winners come from uniforms near zero, where float32 keeps all 32 bits.
-    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -jnp.log(-jnp.log1p(-uniform))
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's 32-bit finaliser: a bijection in which every bit affects every other."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)

@@ -12,12 +12,9 @@ from jaxinfer.layers.split import ONE, Split
 from pallas_kernels import rounded
 
 
-def exact_sum(weights: jax.Array, split: Split = ONE, count: int | None = None) -> jax.Array:
-    """float32 [B, V] in [0, 1] -> [B, 1], from three fixed-point digits of each weight.
-
-    With `count`, these are all but zeros of that many weights, and give the same bits as those.
-    """
-    base = float(1 << (31 - (count or split.ranks * weights.shape[-1]).bit_length()))
+def exact_sum(weights: jax.Array, split: Split = ONE) -> jax.Array:
+    """float32 [B, V] in [0, 1] -> [B, 1], from three fixed-point digits of each weight."""
+    base = float(1 << (31 - (split.ranks * weights.shape[-1]).bit_length()))
     sums = []
     for _ in range(3):
         digit = jnp.floor(weights * base)

@@ -71,7 +71,7 @@ def samples(every: bool = False) -> Iterator[Sample]:
     )
     yield from map(fp8_rows, fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
-    yield from (shared_expert(), norm(), mixing_norm())
+    yield from (shared_expert(), norm(), mixing_norm(), sampling())
     yield from map(segment_attention, segments.HEAD_SIZES)
 
 
@@ -425,3 +425,21 @@ def mixing_norm() -> Sample:
         return tuple(_normal(seed, *shape) for seed, shape in enumerate(shapes))
 
     return _sample("norm of a mixture", "add_norm", False, tokens, inputs, run)
+
+
+def sampling() -> Sample:
+    """Its rows take each way through the sampler."""
+    size = 70_001
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 0.9, 0), (2, 3000, 0.5, 0), (1, 0, 1, 0.2)]
+    filters += [(temperature, 0, 0.2, 0) for temperature in (0.1, 1, 1)]
+
+    def inputs(_: Target) -> tuple[Any, ...]:
+        columns = (np.array(column)[:, None] for column in zip(*filters, strict=True))
+        words = np.arange(4 * len(filters), dtype=np.int32).reshape(-1, 4)
+        return _normal(0, len(filters), size), words, ops.Filters._make(columns)
+
+    def run(target: Target, count: int, *arrays: Any) -> jax.Array:
+        tokens = ops.sample(*jax.tree.map(lambda x: x[:count], arrays), target=target)
+        return jax.nn.one_hot(tokens, size)
+
+    return _sample("sampling", "sample", False, len(filters), inputs, run)

@@ -15,18 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.matmul.activation import activate_tile, tiles_of
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import EACH_WARP, LANES, Ref
 from pallas_kernels.routing.reference import TINY, Routing
 from pallas_kernels.target import Target
 
-_LANES, _LEAST = 32, -(2**31)
-# Every warp has the whole row, so none waits for another.
-_ROW = plgpu.Layout.TILED(
-    plgpu.Tiling(((_LANES,), (1,))),
-    warp_dims=(plgpu.Replicated(4),),
-    lane_dims=(-2,),
-    vector_dim=-1,
-)
+_LEAST = -(2**31)
 
 
 def route(
@@ -38,7 +31,7 @@ def route(
     shared_size: int = 0,
 ) -> tuple[jax.Array, ...]:
     """A shared expert's gate and up may come before the logits. More blocks then activate them."""
-    (_, rows, columns), width = partials.shape, round_up(routing.experts, _LANES)
+    (_, rows, columns), width = partials.shape, round_up(routing.experts, LANES)
     inner = [jax.ShapeDtypeStruct((rows, shared_size), jnp.bfloat16)] if shared_size else []
 
     def body(partials_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, *inner: Ref) -> None:
@@ -67,8 +60,8 @@ def route(
 
 def _route(logits_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, routing: Routing) -> None:
     """One token's."""
-    load = functools.partial(plgpu.load, layout=_ROW, optimized=False)
-    splits, width = range(logits_ref.shape[0]), round_up(routing.experts, _LANES)
+    load = functools.partial(plgpu.load, layout=EACH_WARP, optimized=False)
+    splits, width = range(logits_ref.shape[0]), round_up(routing.experts, LANES)
     logits = functools.reduce(jnp.add, (load(logits_ref.at[split, :width]) for split in splits))
     gates = [logits_ref[split, routing.experts] for split in splits if routing.shared_gate]
     scores = _scores(logits, routing)
@@ -106,4 +99,4 @@ def _best(
 
 
 def _columns(row: jax.Array) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, row.shape, 0, layout=_ROW)
+    return plgpu.broadcasted_iota(jnp.int32, row.shape, 0, layout=EACH_WARP)
