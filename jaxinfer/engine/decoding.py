@@ -4,12 +4,14 @@ A step is launched before the previous one's results are read, so pages are allo
 previous step had accepted every draft.
 """
 
+import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxinfer.engine.catch_up import CatchUp
 from jaxinfer.engine.constraint_manager import ConstraintManager
 from jaxinfer.engine.drafting import Choice, Drafting
+from jaxinfer.engine.host_pace import HostPace
 from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import (
@@ -54,6 +56,7 @@ class Decoding:
         self._reach = drafting.reach if drafting else 0
         self._overshoot = max(drafting.most, drafting.reach) if drafting else 0
         self._caught_up_last = False
+        self._pace = HostPace()
 
     def pages_to_reach(self, stream: Stream, reply_tokens: int) -> int:
         """With room for the drafts past them, and under a constraint for the next round's too."""
@@ -122,14 +125,14 @@ class Decoding:
 
     def read(self, launch: Decode | Rounds) -> Iterator[tuple[Stream, list[Token]]]:
         """Waits for a launch, and gives the new tokens of each stream that has not ended."""
-        step = launch.step
-        if isinstance(launch, Decode):
-            gained = launch.tokens.result()
-        else:
-            gained = [
-                self._judge(*pair, launch)
-                for pair in zip(step.streams, launch.rounds.result(), strict=True)
-            ]
+        step, asked = launch.step, time.perf_counter()
+        gained: list[Any] = (
+            launch.tokens if isinstance(launch, Decode) else launch.rounds
+        ).result()
+        if len(step.streams) == 1:
+            self._pace.read(asked, time.perf_counter(), step.steps)
+        if isinstance(launch, Rounds):
+            gained = [self._judge(*pair, launch) for pair in zip(step.streams, gained, strict=True)]
             if launch.next_drafts:
                 for stream, drafts in zip(launch.masked, launch.next_drafts.result(), strict=True):
                     self.constraints.set_drafts(stream, drafts)
@@ -181,10 +184,12 @@ class Decoding:
         ]
 
     def _may_burst(self, stream: Stream, width: int) -> bool:
-        """A stream that has the engine to itself takes several steps a launch, after its first.
+        """Whether a stream that has the engine to itself takes several steps in this launch.
 
         It never passes its length, so it needs no page that single steps would not.
         """
+        if self._pace.keeps_up and not stream.job.forced:
+            return False
         last = stream.max_tokens - self._limits.burst * width
         return 0 < stream.made + stream.unread <= last and not self.constraints.is_masked(stream)
 

@@ -250,6 +250,17 @@ def test_a_lone_stream_takes_bursts_and_gives_the_same_reply():
     assert h.run(stopping).ids == reply.ids[:7]
 
 
+def test_tokens_come_one_at_a_time_for_as_long_as_the_host_keeps_up():
+    h, work = Harness(FakeRunner(burst=4, step_delay=0.03)), job(60, 70)
+    reply = h.submit(work)
+    h.until(lambda: len(reply.ids) >= 30)
+    assert [len(event.tokens) for event in reply.events[-8:]] == [1] * 8
+    h.runner.step_delay = 0
+    h.finish()
+    assert [len(event.tokens) for event in reply.events].count(4) > 8
+    assert reply.ids == solo(work).ids
+
+
 def test_bursts_end_when_another_stream_arrives():
     h = Harness(FakeRunner(burst=4))
     first = h.submit(job(10, 200))
