@@ -13,7 +13,7 @@ import pallas_kernels
 from compile_cache import CompileCache, Program
 from jaxinfer.errors import OptionError
 from jaxinfer.layers.shapes import AttentionShape, LatentShape, MoeShape
-from jaxinfer.planning.device import Card
+from jaxinfer.planning.device import Card, Device
 from jaxinfer.planning.sizing import Sizing
 from jaxinfer.weights.packing import Packing
 from pallas_kernels import Target
@@ -25,6 +25,7 @@ from pallas_kernels.matmul import fp8
 TESTED_CARDS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
 _ASSEMBLERS = ("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 _DRIVER = Path("/proc/driver/nvidia/version")
+_FOR_CHECKING = 3 << 30  # Bytes, for one of those processes and for the driver.
 _NOTE = "outcomes of the kernel check"
 
 
@@ -43,6 +44,14 @@ def failed_ops(sizing: Sizing, open_cache: Callable[[], CompileCache]) -> tuple[
                 print(f"{outcome.sample} failed: {outcome}", file=sys.stderr, flush=True)
     failed = (sample for name, sample in needed.items() if not outcomes[name].passed)
     return tuple(sorted({op for sample in failed for op in sample.ops}))
+
+
+def may_take_pool(device: Device, open_cache: Callable[[], CompileCache]) -> bool:
+    """Whether JAX may take its memory before `failed_ops` runs, whose processes need some too."""
+    if device.target.kind in TESTED_CARDS:
+        return True
+    outside = device.budget * (1 / device.share - 1)
+    return outside >= _FOR_CHECKING and bool(_recall(device.target, open_cache()))
 
 
 def run_and_record(names: Sequence[str], target: Target, cache: CompileCache) -> list[Outcome]:

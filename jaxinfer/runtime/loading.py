@@ -129,8 +129,7 @@ def load_weights(
     with progress_bar(*columns, shown=progress) as bar, reusing_memory():
         task = bar.add_task("", total=tree_bytes(layout.leaves))
         loaded, pieces = into or {}, list(into or layout.types)
-        vectors = {spec: 0 for spec in pieces if isinstance(spec, WeightSpec)}
-        loaded.update(overlapped(vector, vectors, in_flight))
+        loaded.update({spec: vector(spec) for spec in pieces if isinstance(spec, WeightSpec)})
         bar.advance(task, tree_bytes(list(loaded.values())))
         if not into:
             loaded.update(zip(layout.runs, executables[RESERVE](), strict=True))

@@ -148,7 +148,7 @@ class Service:
         With `sweep`, it drafts only as `pin` says. `defaults` go over the recipe's.
         """
         planned = planning.plan_model(
-            model, options, random_weights=random_weights, sweep=sweep, group=group
+            model, options, random_weights=random_weights, sweep=sweep, group=group, to_load=True
         )
         defaults = _over(defaults or SamplingParams(), planned)
         planned = planning.fetch_weights(planned)

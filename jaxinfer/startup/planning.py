@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -34,6 +33,7 @@ from jaxinfer.options import Options
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.recipes import Recipe, find_recipe, read_recipe, shipped_recipes
 from jaxinfer.startup.defaults import checkpoint_defaults
+from jaxinfer.startup.device import starting_jax, take_pool
 from jaxinfer.startup.drafters import Found, check_vocabulary, find_drafter
 from jaxinfer.startup.replicas import Replicas, load_replicas
 from jaxinfer.startup.rope import with_rope_scaling
@@ -121,11 +121,13 @@ def plan_model(
     sweep: bool = False,
     group: Group | None = None,
     card: str | None = None,
+    to_load: bool = False,
 ) -> ModelPlan:
     """Plans a hub id, path or recipe. `options` holds only those that the user set.
 
     With `sweep`, there are programs for every k, and the engine drafts only when pinned to one.
     With `card`, the plan is that of a start on such a card, and can be compiled but not loaded.
+    With `to_load`, JAX takes the GPU's memory meanwhile.
     """
     recipe, chosen = _choose(model, options)
     name = source = recipe.model
@@ -137,13 +139,16 @@ def plan_model(
     checkpoint = with_rope_scaling(checkpoint, chosen)
     draft = find_drafter(chosen, checkpoint, partial(_draft_headers, shipped=random_weights))
     notes = (*_notes(checkpoint, draft, chosen), *checkpoint.warnings)
-    with _starting_jax(chosen) if card is None and group is None else nullcontext():
+    with starting_jax(chosen) if card is None and group is None else nullcontext():
         tokenizer = None if shipped else tokenizer_of(opened)
         if chosen.chat_template is not None:
             tokenizer = _with_template(tokenizer, chosen.chat_template)
         asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
     if card is None:
         check_span(chosen, asked.config, group)
+    if to_load and group is None:
+        with _cache_errors():
+            take_pool(chosen)
     plan = _plan(asked, chosen, random_weights, card)
     try:
         defaults = with_defaults(recipe.sampling, defaults)
@@ -252,18 +257,6 @@ def _choose(model: object, options: Mapping[str, object]) -> tuple[Recipe, Optio
         raise OptionError(f"model must be a hub id, a folder or a recipe, not {show(model)}")
     recipe = find_recipe(name)
     return recipe, recipe.options_with(options)
-
-
-@contextmanager
-def _starting_jax(options: Options) -> Iterator[None]:
-    """On another thread, since Python has other work while a GPU's driver starts."""
-    # Imported late, so that a mistyped name or option is refused before JAX starts.
-    from jaxinfer.planning.device import find_device
-
-    with ThreadPoolExecutor(1, "jaxinfer-start") as thread:
-        started = thread.submit(find_device, options.memory_fraction)
-        yield
-        started.result()
 
 
 def _shipped(name: str, options: Options) -> Checkpoint | None:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from compile_cache import CompileCache
 from jaxinfer.errors import OptionError
 from jaxinfer.planning import checking, kernels, plan
 from jaxinfer.planning.device import Device, find_card, target_of
@@ -126,3 +127,16 @@ def test_a_gpu_can_stand_in_only_for_a_card_whose_code_it_can_run(monkeypatch):
         monkeypatch.setenv("JAXINFER_EMULATE", name)
         with pytest.raises(OptionError, match="cannot run its code"):
             target_of(gpu(real))
+
+
+@pytest.mark.parametrize(
+    ("card", "memory", "at_first", "once_checked"),
+    [("h100", 80, True, True), ("l40s", 48, False, True), ("rtx4090", 24, False, False)],
+)
+def test_jax_takes_its_pool_early_only_if_no_check_will_lack_memory(
+    start, tmp_path, card, memory, at_first, once_checked
+):
+    device = Device(gpu(card), int(0.92 * (memory << 30)), 0.92)
+    assert checking.may_take_pool(device, lambda: CompileCache(tmp_path / "cache")) == at_first
+    start(card)
+    assert checking.may_take_pool(device, lambda: CompileCache(tmp_path / "cache")) == once_checked
