@@ -33,6 +33,7 @@ from pallas_kernels.recurrent.shapes import (
     RecurrentState,
     RecurrentWeights,
     Runs,
+    Waits,
     choose_recur,
     recurrent_state_type,
 )

@@ -101,15 +101,28 @@ def fetch_run(source: Ref, destination: Ref, arrived: Ref) -> None:
     plgpu.copy_gmem_to_smem(source, destination, arrived, oob_mode=streaming.IN_BOUNDS)
 
 
-def wait_for_earlier_kernels(target: Target) -> None:
+def wait_for_earlier_kernels(target: Target, brief: bool = False) -> None:
     """Until this returns, a block must write no global memory.
 
-    It may read weights, and whatever the kernel before it has waited for. After it, the next
-    kernel starts beside this one, and runs up to its own wait.
+    It may read weights, and whatever a matmul before it has waited for. After it, the next
+    kernel starts beside this one, and runs up to its own wait. A `brief` kernel ends before that
+    one could fetch much, so it lets it start at once.
     """
-    if target.is_hopper and target.overlaps and not target.interpret:
+    if brief:
+        start_next_kernel(target)
+    if _overlaps(target):
         plgpu.griddepcontrol_wait()
+    if not brief:
+        start_next_kernel(target)
+
+
+def start_next_kernel(target: Target) -> None:
+    if _overlaps(target):
         plgpu.griddepcontrol_launch_dependents()
+
+
+def _overlaps(target: Target) -> bool:
+    return target.is_hopper and target.overlaps and not target.interpret
 
 
 def keep_registers(count: int, target: Target) -> None:

@@ -80,10 +80,11 @@ def pipelines(product: Product, tiles: Tiles) -> Iterator[Tiles]:
         blocks = [(rows, 256 // rows // matrices, 1) for rows in (64, 128, 256)]
         grid = itertools.product(blocks, depths[:-1], (2, 3))
     else:
-        blocks = [(tiles.rows, 1, count) for count in range(1, 1 + matrices)]
+        blocks = [(tiles.rows, 1, count) for count in range(tiles.crews, 1 + matrices)]
         grid = itertools.product(blocks, depths, (2, 3, 4))
     for (rows, panels, warpgroups), depth, stages in grid:
-        made = Tiles(rows, panels, depth, stages, tiles.splits, tiles.fused, warpgroups)
+        made = replace(tiles, rows=rows, panels=panels, depth=depth, stages=stages)
+        made = replace(made, warpgroups=warpgroups)
         room = min(_SHARED_BYTES, GPU.shared_memory - 1024)
         # A run of outputs from one matrix is a multiple of two panels, and no more.
         if shared_bytes(product, made) <= room and depth <= unit and 0 < panels <= 2:

@@ -1,11 +1,14 @@
 """Gated DeltaNet and Mamba-2. Each is a recurrence between two projections."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 import pallas_kernels as ops
 from jaxinfer.layers.attention import Placement
@@ -96,29 +99,55 @@ class Recurrent(nnx.Module):
         self, x: jax.Array, state: ops.RecurrentState, batch: Batch, placement: Placement | None
     ) -> tuple[jax.Array, ops.RecurrentState | Tentative]:
         """[M, hidden] -> float32 partial sums [S, M, hidden], and the state after these tokens."""
+        x, state, runs = lax.optimization_barrier((x, state, _runs(batch)))
         projected = self.project(x, batch.compute, spare_columns=True)
-        rows, state = self._recur(projected, state, batch)
+        rows, state = self._recur(projected, state, runs, batch, "for partials")
         held = Tentative(state, projected) if batch.lengths is None else state
         return self.out(rows, batch.compute), held
 
-    @jax.jit
-    def commit(self, held: Tentative, batch: Batch) -> ops.RecurrentState:
-        """Runs the recurrence again, now that `batch.lengths` says how many tokens are kept."""
-        return self._recur(held.projected, held.before, batch)[1]
+    @functools.partial(jax.jit, static_argnames="waits")
+    def commit(
+        self, held: Tentative, runs: ops.Runs, batch: Batch, waits: ops.Waits
+    ) -> ops.RecurrentState:
+        """Runs the recurrence again, now that `runs.lengths` says how many tokens are kept."""
+        return self._recur(held.projected, held.before, runs, batch, waits)[1]
 
     def _recur(
-        self, projected: jax.Array, state: ops.RecurrentState, batch: Batch
+        self,
+        projected: jax.Array,
+        state: ops.RecurrentState,
+        runs: ops.Runs,
+        batch: Batch,
+        waits: ops.Waits,
     ) -> tuple[jax.Array, ops.RecurrentState]:
         vectors = (self.conv, self.conv_bias, self.rate, self.decay_bias, self.skip, self.norm)
-        lengths = jnp.zeros_like(batch.starts) if batch.lengths is None else batch.lengths
         return ops.recur(
             projected,
             ops.RecurrentWeights._make(None if v is None else v.get_value() for v in vectors),
             state,
-            ops.Runs(batch.slots, batch.starts, lengths, batch.snapshots),
+            runs,
             shape=self.shape,
             width=batch.tokens.shape[1],
             dtype=batch.compute.dtype,
             target=batch.compute.target,
             prefill=batch.compute.prefill,
+            waits=waits,
         )
+
+
+def commit_all(
+    held: Mapping[int, tuple[Recurrent, Tentative]], batch: Batch
+) -> dict[int, ops.RecurrentState]:
+    """After the first layer's, the others' kernels run side by side."""
+    if not held:
+        return {}
+    states = {index: state for index, (_, state) in held.items()}
+    (states, runs), first = lax.optimization_barrier((states, _runs(batch))), min(held)
+    done = {first: held[first][0].commit(states.pop(first), runs, batch, "first")}
+    done, runs = lax.optimization_barrier((done, runs))
+    return done | {i: held[i][0].commit(state, runs, batch, "last") for i, state in states.items()}
+
+
+def _runs(batch: Batch) -> ops.Runs:
+    lengths = jnp.zeros_like(batch.starts) if batch.lengths is None else batch.lengths
+    return ops.Runs(batch.slots, batch.starts, lengths, batch.snapshots)

@@ -18,7 +18,7 @@ from jaxinfer.layers.mlp import Mlp
 from jaxinfer.layers.moe import Moe
 from jaxinfer.layers.norm import AddNorm
 from jaxinfer.layers.orders import with_orders
-from jaxinfer.layers.recurrent import Recurrent, Tentative
+from jaxinfer.layers.recurrent import Recurrent, Tentative, commit_all
 from jaxinfer.layers.shapes import (
     AttentionShape,
     DeltaShape,
@@ -196,11 +196,10 @@ class Decoder(nnx.Module):
         """Keeps the first `batch.lengths` tokens of a pass. Pages need nothing: later tokens are
         hidden by their positions, and then overwritten.
         """
+        held = {i: (self.blocks[i].mixer, s) for i, s in enumerate(states) if type(s) is Tentative}
         with jax.named_scope("commit"):
-            return tuple(
-                block.mixer.commit(state, batch) if isinstance(state, Tentative) else state
-                for block, state in zip(self.blocks, states, strict=True)
-            )
+            committed = commit_all(held, batch)
+        return tuple(committed.get(index, state) for index, state in enumerate(states))
 
     def logits(self, hidden: jax.Array, compute: Compute) -> jax.Array:
         """[M, hidden] -> float32 [M, vocab], or a rank's share of them"""

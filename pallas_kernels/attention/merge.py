@@ -53,7 +53,7 @@ def merge(
         sequence, offset = lax.div(token, width), lax.rem(token, width)
         kv_head, row = lax.div(head, group), lax.rem(head, group) * width + offset
         own, column = pl.ds(head, together), lax.axis_index("piece") * piece
-        mosaic.wait_for_earlier_kernels(job.target)
+        mosaic.wait_for_earlier_kernels(job.target, brief=True)
         last = job.splits.last(starts_ref[sequence] + (width - 1 if job.mask.whole_run else offset))
 
         def gather(first: Any) -> _Sums:

@@ -403,14 +403,14 @@ def norm() -> Sample:
         return jnp.concatenate(both, axis=1)[:count]
 
     def inputs(_: Target) -> tuple[Any, ...]:
-        return _normal(0, 3, 9, 5120), _normal(1, 5120)
+        return _normal(0, 3, MANY, 5120), _normal(1, 5120)
 
-    return _sample("norm", "add_norm", False, 9, inputs, run)
+    return _sample("norm", "add_norm", False, MANY, inputs, run)
 
 
 def mixing_norm() -> Sample:
     """It adds up the experts' results first. A lone token's are found in another way."""
-    tokens, chosen, size = 9, 4, 2048
+    tokens, chosen, size = MANY, 4, 2048
 
     def run(target: Target, count: int, x: jax.Array, *others: jax.Array) -> jax.Array:
         results, shares, scale = others

@@ -41,7 +41,7 @@ def mix_experts(
     inner_places for `spread`, between those and `down`
     glu          takes the place of silu(gate) * up, and adds biases
     shared       one more expert's partial sums [S, M, N], for one more column of `shares`
-    after        the result of a kernel that has waited for `ids`. One token's experts are then
+    after        the result of a matmul that has waited for `ids`. One token's experts are then
                  fetched while that kernel runs.
     orders       [E, K]: for each expert, the input that each column of `first` takes
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
@@ -95,7 +95,7 @@ def _in_tiles(
         from pallas_kernels.matmul.kernel import grouped_matmul
 
         if glu is None:
-            inner = grouped_matmul(tiles, first, owners, rows, True, target, after=after)
+            inner = grouped_matmul(tiles, first, owners, rows, True, target, None, after, prefill)
         else:
             gate, up = (grouped_matmul(tiles, (one,), owners, rows, False, target) for one in first)
             inner = glu(gate, up, jnp.repeat(owners, rows)).astype(x.dtype)

@@ -92,6 +92,22 @@ def store(ref: Any, x: jax.Array, layout: Any) -> None:
     write(ref, x)
 
 
+def gather_in_cluster(ref: Any, x: jax.Array) -> None:
+    """Block i's float32 scalar becomes `ref[i]` in every block of its cluster."""
+    text = f"""{{ .reg .u32 peer, place; .reg .pred sends;
+        mov.u32 peer, %tid.x; setp.lt.u32 sends, peer, {ref.shape[0]};
+        mov.u32 place, %cluster_ctarank; mad.lo.u32 place, place, 4, $0;
+        @sends mapa.shared::cluster.u32 place, place, peer;
+        @sends st.shared::cluster.f32 [place], $1;
+        barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned; }}"""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT((1,))))
+    def send(_: Any, memory: Any, value: Any) -> None:
+        assemble(text, [shared_address(memory), value.registers.flat[0]], [])
+
+    send(ref, jnp.full(1, x))
+
+
 def shared_address(ref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
 

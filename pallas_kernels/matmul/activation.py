@@ -26,7 +26,7 @@ def activate(partials: jax.Array, size: int, target: Target) -> jax.Array:
         partials = jnp.concatenate([pad_to(half, width) for half in halves], axis=-1)
 
     def body(partials_ref: Ref, out_ref: Ref) -> None:
-        mosaic.wait_for_earlier_kernels(target)
+        mosaic.wait_for_earlier_kernels(target, brief=True)
         activate_tile(partials_ref, out_ref, lax.axis_index("tile"))
 
     out = jax.ShapeDtypeStruct((round_up(rows, ROWS), width), jnp.bfloat16)

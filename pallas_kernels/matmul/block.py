@@ -51,7 +51,7 @@ class Block:
     table_refs: dict[Table, Ref]
     out_ref: Ref  # float32 for partial sums, or bfloat16 for their activation.
     pipelines: list[_Pipeline]
-    handover: list[Ref]  # With two warpgroups: the second one's sums, and a barrier for them.
+    handover: list[Ref]  # With several warpgroups: their sums, and a barrier for them.
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,16 @@ class _Panel:
 
 def scratch_for(tiles: Tiles, matrices: int) -> list[Any]:
     """The types of a block's last two fields."""
+    stages, count = tiles.crews * tiles.stages, tiles.warpgroups
     pipeline = _Pipeline(
-        mosaic.swizzled((tiles.stages, tiles.rows, tiles.depth), jnp.bfloat16),
-        plgpu.Barrier(
-            num_arrivals=1 + tiles.panels * matrices // tiles.warpgroups, num_barriers=tiles.stages
-        ),
+        mosaic.swizzled((stages, tiles.rows, tiles.depth), jnp.bfloat16),
+        plgpu.Barrier(num_arrivals=1 + tiles.panels * matrices // count, num_barriers=stages),
     )
-    handover = [mosaic.swizzled((PANEL, tiles.rows), jnp.float32, 32), plgpu.Barrier()]
-    return [[pipeline] * tiles.warpgroups, handover if tiles.warpgroups > 1 else []]
+    handover = [
+        mosaic.swizzled((tiles.threads, PANEL, tiles.rows), jnp.float32, 32),
+        plgpu.Barrier(num_arrivals=tiles.threads),
+    ]
+    return [[pipeline] * count, handover if tiles.threads > 1 else []]
 
 
 def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
@@ -93,23 +95,25 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
             for feed, refs in zip(feeds, matrices, strict=True)
         ]
         store = functools.partial(_store, block, indices)
-        if tiles.warpgroups == 1:
-            return store(_multiply(block, block.pipelines[0], panels, lookups[0]))
-        handed, ready = block.handover
+        if tiles.threads == 1:
+            return store(_multiply(block, block.pipelines[0], panels, lookups[0], 0))
+        (handed, ready), number = block.handover, lax.axis_index("warpgroup")
 
-        def multiply(own: int) -> jax.Array:
-            return _multiply(block, block.pipelines[own], [panels[own]], lookups[own])[0]
+        def multiply(own: int) -> None:
+            crew = number - own * tiles.crews if tiles.crews > 1 else 0
+            arguments = (block.pipelines[own], [panels[own]], lookups[own], crew)
+            handed[number] = _multiply(block, *arguments)[0]
 
-        def gate() -> None:
-            opened = multiply(0)
+        ways = [functools.partial(multiply, own) for own in range(tiles.warpgroups)]
+        lax.cond(number < tiles.crews, *ways) if ways[1:] else ways[0]()
+        plgpu.barrier_arrive(ready)
+
+        @pl.when(number == 0)
+        def _() -> None:
             plgpu.barrier_wait(ready)
-            store([opened, plgpu.load(handed, layout=mosaic.WGMMA)])
-
-        def up() -> None:
-            handed[...] = multiply(1)
-            plgpu.barrier_arrive(ready)
-
-        lax.cond(lax.axis_index("warpgroup") == 0, gate, up)
+            sums = [plgpu.load(handed.at[i], layout=mosaic.WGMMA) for i in range(tiles.threads)]
+            runs = (sums[i : i + tiles.crews] for i in range(0, len(sums), tiles.crews))
+            store([functools.reduce(jnp.add, run) for run in runs])
 
     lookup = {
         table: _Lookup(plgpu.SMEM((table.nbytes // 4,), jnp.uint32), plgpu.Barrier())
@@ -118,9 +122,9 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
     }
     pl.run_scoped(
         run,
-        [feed.buffer(tiles.stages, tiles.depth) for _ in indices for feed in feeds],
+        [feed.buffer(tiles.crews * tiles.stages, tiles.depth) for _ in indices for feed in feeds],
         [lookup] * tiles.warpgroups,
-        collective_axes=("warpgroup",) if tiles.warpgroups > 1 else (),
+        collective_axes=("warpgroup",) if tiles.threads > 1 else (),
     )
 
 
@@ -148,14 +152,21 @@ def squared(x: jax.Array) -> jax.Array:
 
 
 def _multiply(
-    block: Block, pipeline: _Pipeline, panels: list[_Panel], lookups: dict[Table, _Lookup]
+    block: Block,
+    pipeline: _Pipeline,
+    panels: list[_Panel],
+    lookups: dict[Table, _Lookup],
+    crew: Any,
 ) -> list[jax.Array]:
     """Each panel's float32 [64, rows], summed over this split's inputs."""
     tiles, (x_smem, arrived) = block.tiles, pipeline
     lone = block.x_ref.shape[0] == tiles.rows  # Then all of a token's experts read this tile.
     rows = pl.ds(0 if lone else lax.axis_index("m") * tiles.rows, tiles.rows)
     first, steps = share(lax.axis_index("split"), block.x_ref.shape[1], tiles.splits, tiles.depth)
-    groups = _groups(panels, tiles.rows, block.target)
+    groups, base = _groups(panels, tiles.rows, block.target), crew * tiles.stages
+    if tiles.parts > 1:
+        steps = block.x_ref.shape[1] // (tiles.crews * tiles.depth)
+        first = crew * steps
 
     def fetch_weights(step: Any, stage: Any) -> None:
         for panel in panels:
@@ -170,10 +181,10 @@ def _multiply(
         table: Any = lookups[panel.feed.table].smem if panel.feed.table else None
         return panel.feed.operands(panel.buffer.at[stage], table, step, tiles.depth)
 
-    def accumulate(*sums: Ref) -> list[jax.Array]:
-        @pl.loop(0, steps)
+    def accumulate(start: Any, end: Any, *sums: Ref) -> list[jax.Array]:
+        @pl.loop(start, end)
         def _(step: jax.Array) -> None:
-            stage = lax.rem(step, tiles.stages)
+            stage = base + lax.rem(step, tiles.stages)
             plgpu.barrier_wait(arrived.at[stage])
             for group, acc in zip(groups, sums, strict=True):
                 found = [operands(panel, stage, first + step) for panel in group]
@@ -193,15 +204,28 @@ def _multiply(
 
     ahead = jnp.minimum(steps, tiles.stages)
     for table, lookup in lookups.items():
-        mosaic.fetch_run(block.table_refs[table], *lookup)
-    pl.loop(0, ahead)(lambda step: fetch_weights(step, step))
+        fetch = functools.partial(mosaic.fetch_run, block.table_refs[table], *lookup)
+        pl.when(crew == 0)(fetch)
+    pl.loop(0, ahead)(lambda step: fetch_weights(step, base + step))
     mosaic.wait_for_earlier_kernels(block.target)
-    pl.loop(0, ahead)(lambda step: fetch_rows(step, step))
+    pl.loop(0, ahead)(lambda step: fetch_rows(step, base + step))
     factors = [panel.feed.factor(panel.refs, panel.index) for panel in panels]
     for lookup in lookups.values():
         plgpu.barrier_wait(lookup.arrived)
-    types = (plgpu.ACC((len(group) * PANEL, tiles.rows), jnp.float32) for group in groups)
-    return list(map(scaled, pl.run_scoped(accumulate, *types), factors))
+    types = [plgpu.ACC((len(group) * PANEL, tiles.rows), jnp.float32) for group in groups]
+
+    def between(start: Any, end: Any) -> list[jax.Array]:
+        return pl.run_scoped(functools.partial(accumulate, start, end), *types)
+
+    if (parts := tiles.parts // tiles.crews) == 1:
+        return list(map(scaled, between(0, steps), factors))
+    each = steps // parts
+
+    def add(part: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        return list(map(jnp.add, sums, between(part * each, (part + 1) * each)))
+
+    zeros = plgpu.layout_cast(jnp.zeros((PANEL, tiles.rows), jnp.float32), mosaic.WGMMA)
+    return list(map(scaled, lax.fori_loop(0, parts, add, [zeros] * len(panels)), factors))
 
 
 def _groups(panels: list[_Panel], rows: int, target: Target) -> list[list[_Panel]]:

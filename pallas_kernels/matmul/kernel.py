@@ -93,15 +93,16 @@ def grouped_matmul(
     target: Target,
     tiles: Tiles | None = None,
     after: jax.Array | None = None,
+    prefill: bool = False,
 ) -> jax.Array:
     """Tile t of `rows` rows times expert `owners[t]`: [T * rows, N], with N left padded.
 
     An x of one tile serves as every tile. A tile whose owner is negative is left unwritten.
-    `after` may be the result of a kernel that has waited for the owners. The experts are then
+    `after` may be the result of a matmul that has waited for the owners. The experts are then
     fetched while that one runs.
     """
     matrices = tuple(weight.matrices for weight in weights)
-    product = _product(matrices, activate, rows, experts=len(owners))
+    product = _product(matrices, activate, rows, experts=len(owners), prefill=prefill)
     segments, panels = [tuple(map(_flattened, matrices))], product.outputs // PANEL
 
     def work(block: Block, segments: list[_Segment], others: list[Ref]) -> None:
@@ -150,7 +151,7 @@ def _launch(
         grid,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype if product.activate else jnp.float32),
         scratch_types=[*scratch_for(tiles, len(product.weights)), *[spacer] * bool(spare)],
-        warpgroups=tiles.warpgroups,
+        warpgroups=tiles.threads,
     )(x, segments, others, tables)
 
 

@@ -23,8 +23,9 @@ from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN
 
 TABLE = Path(__file__).with_name("tiles.json")
-FIXED = ("splits", "fused")  # These change a result's bits, so they may not follow the row count.
+FIXED = ("splits", "fused", "parts")  # These change bits, so they may not follow the row count.
 _LONG_PREFILL = 512
+_NARROW = 1024  # Outputs of an expert.
 _FOR_LARGEST_TILE = 128 << 10  # Bytes of shared memory, in any format.
 
 
@@ -38,6 +39,12 @@ class Tiles:
     fused: bool = True  # If not, a gate and an up are one wide product, which may be split.
     warpgroups: int = 1  # With two, a fused gate and up have one each.
     workers: int = 0  # If any, `resident.py` runs, with this many warpgroups in each block.
+    parts: int = 1  # Runs of inputs that are summed apart, and then added within the block.
+    crews: int = 1  # One, or one for each part. Each has `warpgroups`.
+
+    @property
+    def threads(self) -> int:
+        return self.crews * self.warpgroups
 
 
 @dataclass(frozen=True)
@@ -146,6 +153,8 @@ def measured() -> dict[str, Any]:
 
 def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tiles:
     tiles = _fastest(product, target.processors, fused)
+    if target.is_hopper and product.experts and product.gated and not product.prefill:
+        tiles = _halved(product, tiles, target)
     if target.is_hopper and product.rows > 32 and not (product.prefill or product.experts):
         # Such a step is bound by its waits, which more and smaller blocks hide better.
         blocks = tiles.splits * product.outputs // PANEL * (1 if tiles.fused else 2)
@@ -162,6 +171,16 @@ def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tile
     return tiles
 
 
+def _halved(product: Product, tiles: Tiles, target: Target) -> Tiles:
+    """One token's narrow experts are few blocks, which each take long over all the inputs."""
+    if product.outputs > _NARROW or product.inputs % 512 or product.looks_up:
+        return tiles
+    if product.rows > 8 or product.experts * product.outputs // PANEL > target.processors:
+        return dataclasses.replace(tiles, parts=2)
+    stages = tiles.stages if product.bits == 16 else 2
+    return dataclasses.replace(tiles, parts=2, crews=2, warpgroups=2, stages=stages)
+
+
 def shared_bytes(product: Product, tiles: Tiles) -> int:
     """A block's buffers, if every weight had the widest of the formats."""
     panel = max(
@@ -171,8 +190,8 @@ def shared_bytes(product: Product, tiles: Tiles) -> int:
     panels = tiles.panels * (len(product.weights) if tiles.fused else 1)
     # Two tables in one block take no more than the larger would alone.
     tables = (table.nbytes for format in product.formats for table in tables_for([format]).values())
-    own = tiles.stages * tiles.rows * tiles.depth * 2 + max(tables, default=0)
-    return tiles.warpgroups * own + panels * round_up(tiles.stages * panel, 1024)
+    own = tiles.crews * tiles.stages * tiles.rows * tiles.depth * 2 + max(tables, default=0)
+    return tiles.warpgroups * own + panels * round_up(tiles.crews * tiles.stages * panel, 1024)
 
 
 def spacer_bytes(product: Product, tiles: Tiles, blocks: int, target: Target) -> int:

@@ -1,21 +1,29 @@
-"""The Mosaic GPU residual addition and RMS norm: a block a row."""
+"""The Mosaic GPU residual addition and RMS norm.
+
+A row's squares are summed piece by piece. A block takes a row, but with few rows a cluster does:
+one processor would spend longer on loading it. That changes no bit.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.lowering import inline
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.partials import Mixture, Partials
 from pallas_kernels.target import Target
 
 _THREADS = 128
+_FEW_ROWS, _MOST_PIECES = 16, 8
 _Load = Callable[[Ref], jax.Array]
 
 
@@ -30,22 +38,50 @@ def add_norm(
     rows, size = residual.shape
     padded = round_up(size, _THREADS)
     vector = next(width for width in (4, 2, 1) if padded % (_THREADS * width) == 0)
-    layout = plgpu.Layout.WG_STRIDED((padded,), vec_size=vector)
-    load = functools.partial(plgpu.load, layout=layout, optimized=False)
+    pieces = _pieces(padded // (_THREADS * vector)) if target.is_hopper else 1
+    blocks, width = pieces if rows <= _FEW_ROWS and not target.interpret else 1, padded // pieces
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=vector)
 
-    def body(x_ref: Ref, partials_ref: Ref, scale_ref: Ref, sum_ref: Ref, out_ref: Ref) -> None:
-        row = lax.axis_index("row")
-        early = load(scale_ref) if padded == size else None  # A padded one is no argument.
-        mosaic.wait_for_earlier_kernels(target)
-        weight = load(scale_ref) if early is None else early
-        x = functools.reduce(jnp.add, _terms(partials_ref, row, load), load(x_ref.at[row]))
-        sum_ref[row] = x
-        out_ref[row] = (x * lax.rsqrt((x * x).sum() * (1 / size) + eps) * weight).astype(dtype)
+    def load(own: Any, ref: Ref) -> jax.Array:
+        return plgpu.load(ref.at[own], layout=layout, optimized=False)
 
-    out_type = [jax.ShapeDtypeStruct((rows, padded), t) for t in (residual.dtype, dtype)]
-    run = mosaic.kernel(body, "add_norm", target, {"row": rows}, out_type=out_type)
+    def body(x_ref: Ref, partials_ref: Ref, scale_ref: Ref, *refs: Ref) -> None:
+        (sum_ref, out_ref, gathered), row = refs, lax.axis_index("row")
+        indices = [lax.axis_index("piece")] if blocks > 1 else range(pieces)
+        spans = [pl.ds(index * width, width) for index in indices]
+        early = [load(own, scale_ref) for own in spans if padded == size]  # Else it is no argument.
+        mosaic.wait_for_earlier_kernels(target, brief=True)
+        weights = early or [load(own, scale_ref) for own in spans]
+        xs = [_total(x_ref, partials_ref, row, functools.partial(load, own)) for own in spans]
+        squares = [(x * x).sum() for x in xs]
+        if blocks > 1:
+            inline.gather_in_cluster(gathered, squares[0])
+            squares = [gathered[index] for index in range(pieces)]
+        factor = lax.rsqrt(functools.reduce(jnp.add, squares) * (1 / size) + eps)
+        for own, x, weight in zip(spans, xs, weights, strict=True):
+            sum_ref[row, own], out_ref[row, own] = x, (x * factor * weight).astype(dtype)
+
+    cluster: Any = {"cluster": (blocks,), "cluster_names": ("piece",)} if blocks > 1 else {}
+    run = mosaic.kernel(
+        body,
+        "add_norm",
+        target,
+        {"row": rows},
+        out_type=[jax.ShapeDtypeStruct((rows, padded), t) for t in (residual.dtype, dtype)],
+        scratch_types=[plgpu.SMEM((pieces,), jnp.float32)],
+        **cluster,
+    )
     residual, normed = run(*(_padded(x, padded) for x in (residual, partials, scale)))
     return residual[:, :size], normed[:, :size]
+
+
+def _pieces(vectors: int) -> int:
+    """For a row of which a lone block's threads would each hold so many vectors."""
+    return next(count for count in range(_MOST_PIECES, 0, -1) if vectors % count == 0)
+
+
+def _total(residual: Ref, partials: Ref, row: jax.Array, load: _Load) -> jax.Array:
+    return functools.reduce(jnp.add, _terms(partials, row, load), load(residual.at[row]))
 
 
 def _padded(x: Partials, size: int) -> Partials:

@@ -12,12 +12,15 @@ from pallas_kernels.recurrent.shapes import (
     RecurrentState,
     RecurrentWeights,
     Runs,
+    Waits,
     choose_recur,
 )
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "width", "dtype", "target", "prefill"))
+@functools.partial(
+    jax.jit, static_argnames=("shape", "width", "dtype", "target", "prefill", "waits")
+)
 def recur(
     partials: jax.Array,
     weights: RecurrentWeights,
@@ -29,6 +32,7 @@ def recur(
     dtype: str,
     target: Target,
     prefill: bool,
+    waits: Waits = "first",
 ) -> tuple[jax.Array, RecurrentState]:
     """Convolution, recurrence and gated norm for B runs of W tokens. Returns (rows, state).
 
@@ -49,7 +53,7 @@ def recur(
     from pallas_kernels.recurrent import kernel
 
     if (wide := shape.widened) is None:
-        return kernel.recur(partials, weights, state, runs, shape, width, target, prefill)
+        return kernel.recur(partials, weights, state, runs, shape, width, target, prefill, waits)
     inputs = widening.widen(partials, weights, shape)
     rows, state = kernel.recur(*inputs, state, runs, wide, width, target.without_overlap(), prefill)
     return widening.narrow(rows, shape), state

@@ -15,7 +15,14 @@ from pallas_kernels.recurrent.blocks import along_rows, down_columns, load, silu
 from pallas_kernels.recurrent.chunks import prepare_chunks
 from pallas_kernels.recurrent.convolution import convolve
 from pallas_kernels.recurrent.scan import scan
-from pallas_kernels.recurrent.shapes import TILE, Recurrence, RecurrentState, RecurrentWeights, Runs
+from pallas_kernels.recurrent.shapes import (
+    TILE,
+    Recurrence,
+    RecurrentState,
+    RecurrentWeights,
+    Runs,
+    Waits,
+)
 from pallas_kernels.recurrent.step import step
 from pallas_kernels.target import Target
 
@@ -29,9 +36,12 @@ def recur(
     width: int,
     target: Target,
     prefill: bool,
+    waits: Waits = "first",
 ) -> tuple[jax.Array, RecurrentState]:
     (_, rows, columns), tokens = partials.shape, len(runs.slots) * width
-    partials = pad_to(partials, round_up(rows, target.row_multiple), round_up(columns, 8))
+    if rows % target.row_multiple or columns % 8:
+        partials = pad_to(partials, round_up(rows, target.row_multiple), round_up(columns, 8))
+        waits = "first"  # Any kernel might now be the one that pads.
     if prefill:
         projected, (histories, matrices) = total(partials), state
         mixed, tails = convolve(projected, weights, histories, runs, shape, target)
@@ -41,7 +51,7 @@ def recur(
         out, matrices = scan(mixed, factors, matrices, runs, shape, target)
         state = (histories, matrices)
     else:
-        out, state = step(partials, weights, state, runs, shape, width, target)
+        out, state = step(partials, weights, state, runs, shape, width, target, waits)
     if prefill or not shape.delta:
         tile = 16 if prefill and shape.norm_size <= 2 * TILE else 4
         out = _gated_norm(out, partials, weights.norm, shape, tokens, tile, target)
@@ -65,7 +75,7 @@ def _gated_norm(
         scale = load(
             norm_ref if shape.delta else norm_ref.at[pl.ds(first, size)], WIDE_ROWS.reduce(0)
         )
-        mosaic.wait_for_earlier_kernels(target)
+        mosaic.wait_for_earlier_kernels(target, brief=True)
         x = load(read_ref.at[rows, pl.ds(first, size)], WIDE_ROWS)
         gates = pl.ds(shape.gate_column + first, size)
         parts = [load(partials_ref.at[i, rows, gates], WIDE_ROWS) for i in range(len(partials))]

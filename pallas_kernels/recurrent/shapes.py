@@ -1,7 +1,7 @@
 """What the references and the kernels agree on: sizes, the order of columns, and the state."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +96,12 @@ class RecurrentWeights(NamedTuple):
     decay_bias: jax.Array  # [H]
     skip: jax.Array | None  # [H]: Mamba adds this much of a value to its result
     norm: jax.Array  # [V] for the delta rule, and [H * V] for Mamba
+
+
+# When a step waits for the kernels before it. "for partials" needs its state and runs to be older
+# than the matmul that made those. "last" gives no rows, and needs all its inputs to be older than
+# a step that waits "first". Any number of those then run side by side.
+Waits = Literal["first", "for partials", "last"]
 
 
 class Runs(NamedTuple):

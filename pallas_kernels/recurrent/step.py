@@ -26,6 +26,7 @@ from pallas_kernels.recurrent.shapes import (
     RecurrentState,
     RecurrentWeights,
     Runs,
+    Waits,
 )
 from pallas_kernels.target import Target
 
@@ -62,13 +63,14 @@ def step(
     shape: Recurrence,
     width: int,
     target: Target,
+    waits: Waits,
 ) -> tuple[jax.Array, RecurrentState]:
     """The delta rule's finished rows, or float32 rows that Mamba has yet to gate and normalise."""
     units, (histories, matrices) = shape.values // TILE, state
     refs = (mosaic.new_ref(histories), mosaic.new_ref(matrices.reshape(-1, units, TILE, TILE)))
     dtype = jnp.bfloat16 if shape.delta else jnp.float32
     rows = mosaic.kernel(
-        functools.partial(_body, shape, width, target, *refs),
+        functools.partial(_body, shape, width, target, waits, *refs),
         "delta_step" if shape.delta else "mamba_step",
         target,
         {"run": len(runs.slots), "unit": units},
@@ -89,6 +91,7 @@ def _body(
     shape: Recurrence,
     width: int,
     target: Target,
+    waits: Waits,
     histories: Ref,
     matrices: Ref,
     partials: Ref,
@@ -99,14 +102,19 @@ def _body(
 ) -> None:
     smem, run, unit = _Scratch(*scratch), lax.axis_index("run"), lax.axis_index("unit")
     lines = _load_weights(shape, weights, unit)
-    mosaic.wait_for_earlier_kernels(target)
+    if waits == "first":
+        mosaic.wait_for_earlier_kernels(target)
+    elif waits == "last":
+        mosaic.start_next_kernel(target)
 
     # Every load is issued before any is used, so that their waits overlap.
     slot, length, fresh = runs.slots[run], runs.lengths[run], runs.starts[run] == 0
-    tokens = [_load_token(shape, partials, run * width + token, unit) for token in range(width)]
     plgpu.copy_gmem_to_smem(matrices.at[slot, unit], smem.matrix, smem.arrived)
     places = [(part, age) for part in range(3) for age in range(PAST)]
     past = [line(histories, slot, unit, *place) for place in places]
+    if waits == "for partials":
+        mosaic.wait_for_earlier_kernels(target)
+    tokens = [_load_token(shape, partials, run * width + token, unit) for token in range(width)]
     for token, inputs in enumerate(tokens):
         _keep_token(shape, smem, token, inputs)
     for (part, age), x in zip(places, past, strict=True):
@@ -123,7 +131,13 @@ def _body(
             plgpu.copy_smem_to_gmem(smem.matrix, matrices.at[slot, unit])
 
         result = _read(shape, smem, lines, matrix, values, token)
-        out[run * width + token, pl.ds(unit * TILE, TILE)] = result.astype(out.dtype)
+
+        # An earlier kernel may still use that memory. The compiler cannot tell that no slot is
+        # negative, so the loop keeps its instructions.
+        @pl.when(waits != "last" or slot < 0)
+        def _() -> None:
+            out[run * width + token, pl.ds(unit * TILE, TILE)] = result.astype(out.dtype)
+
         return matrix
 
     plgpu.barrier_wait(smem.arrived)
@@ -137,6 +151,8 @@ def _body(
             histories[slot, unit, part, age] = line(smem.window, length + age, part)
 
     plgpu.wait_smem_to_gmem(0)
+    if waits == "last":
+        mosaic.wait_for_earlier_kernels(target)
 
 
 def _heads(shape: Recurrence, unit: jax.Array) -> list[jax.Array]:

@@ -76,6 +76,19 @@ def test_a_fused_gate_gives_the_same_bits_from_one_warpgroup_and_from_two(pair):
     assert error(one[0], opened / (1 + np.exp(-opened)) * values) < 2**-6
 
 
+@runs_kernels
+def test_halves_of_the_inputs_give_the_same_bits_in_turn_and_side_by_side():
+    x = normal(0, 5, 1536, dtype=jnp.bfloat16)
+    weights = tuple(random_weight(i, (128, 1536), "q4_k", KERNEL) for i in range(2))
+    opened, values = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in weights)
+    in_turn, together = (
+        run(with_tiles(Tiles(8, 1, 256, 2, parts=2, **more)), x, weights, target=KERNEL)
+        for more in ({}, {"crews": 2, "warpgroups": 2})
+    )
+    np.testing.assert_array_equal(in_turn, together)
+    assert error(together[0], opened / (1 + np.exp(-opened)) * values) < 2**-6
+
+
 @on_gpu
 @pytest.mark.parametrize(
     ("format", "shape", "matrices"),

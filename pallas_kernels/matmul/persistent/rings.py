@@ -194,7 +194,7 @@ class _Reader:
     def promoted_sums(self) -> list[jax.Array]:
         """The tensor cores add FP8 products with few digits, so each strip's sum starts anew."""
         rows = self.ring.schedule.rows
-        height = rows if rows <= _PROMOTED else rows // 2
+        height = rows // (1 if rows <= _PROMOTED else 2 if rows < 2 * _PROMOTED else 4)
         spans = [pl.ds(first, height) for first in range(0, rows, height)]
 
         def add(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
