@@ -11,7 +11,7 @@ sums, H query heads, J key/value heads, D head size, P pages, E experts.
 from pallas_kernels.arrays import rounded, spread
 from pallas_kernels.attention import choose_paged_attention, paged_attention
 from pallas_kernels.attention.mask import CAUSAL, AttentionMask
-from pallas_kernels.experts import mix_experts
+from pallas_kernels.experts import can_mix_alone, mix_alone, mix_experts
 from pallas_kernels.experts.glu import BiasedGlu
 from pallas_kernels.formats.encodings import encoded_types
 from pallas_kernels.formats.random import random_encoded

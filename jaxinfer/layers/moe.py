@@ -70,6 +70,10 @@ class Moe(nnx.Module):
         how: Any = {"routing": routing, "tokens": batch.tokens.size, "target": compute.target}
         bias, after = None if self.bias is None else self.bias.get_value(), None
         if self.shared is not None and (weights := self._beside(self.shared, compute)):
+            if batch.tokens.size == 1 and self._mixes_alone(self.shared, routing, compute):
+                router, *first = weights
+                both = (*first, self.shared.down.weight.get_value()), self._experts()
+                return ops.mix_alone(x, router, *both, routing=routing, target=compute.target)
             ids, shares, inner = ops.route_beside(x, *weights, bias, **how)
             shared = after = self.shared.down(inner, compute)
         else:
@@ -85,6 +89,15 @@ class Moe(nnx.Module):
         able = ops.can_route_beside(compute.target, self.shape.shared_size) and self.split == ONE
         wanted = able and len(layers) == 3 and not compute.prefill
         return [layer.weight.get_value() for layer in layers] if wanted else []
+
+    def _mixes_alone(self, shared: Mlp, routing: ops.Routing, compute: Compute) -> bool:
+        extras = (self.bias, self.order, self.shape.glu)
+        downs = self.down.get_value(), shared.down.weight.get_value()
+        is_plain = shared.down.is_plain and all(extra is None for extra in extras)
+        return is_plain and ops.can_mix_alone(compute.target, routing, *downs)
+
+    def _experts(self) -> tuple[Any, ...]:
+        return tuple(x.get_value() for x in (self.gate, self.up, self.down) if x is not None)
 
     def _routed(
         self,
@@ -103,7 +116,7 @@ class Moe(nnx.Module):
             x if self.narrow is None else ops.total(self.narrow(x, compute)).astype(x.dtype),
             ids,
             shares,
-            tuple(part.get_value() for part in (self.gate, self.up) if part is not None),
+            self._experts()[:-1],
             down,
             places,
             self._glu(),

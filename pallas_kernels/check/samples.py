@@ -386,6 +386,8 @@ def shared_expert() -> Sample:
     def run(target: Target, count: int, x: jax.Array, router: Any, *weights: Any) -> jax.Array:
         (gate, up, down), (*first, last) = weights
         x, decoding = _rows(x, count, target), {"target": target, "prefill": False}
+        if count == 1 and ops.can_mix_alone(target, how, last, down):
+            return ops.total(ops.mix_alone(x, router, *weights, routing=how, target=target))[:1]
         routed = ops.route_beside(
             x, router, gate, up, None, routing=how, tokens=count, target=target
         )

@@ -9,11 +9,12 @@ from pallas_kernels.arrays import spread
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import dispatch, in_order, tile_rows
 from pallas_kernels.experts.glu import BiasedGlu
-from pallas_kernels.matmul import choose_matmul
+from pallas_kernels.matmul import choose_matmul, matmul
 from pallas_kernels.native import ops as native
 from pallas_kernels.partials import Mixture, Partials
+from pallas_kernels.routing import Routing, can_route_beside
 from pallas_kernels.target import Target
-from pallas_kernels.weights import Experts
+from pallas_kernels.weights import ALIGN, Dense, Experts, Matrix, Packed, Weight, stack
 
 
 @functools.partial(jax.jit, static_argnames=("sets", "target", "prefill"))
@@ -62,6 +63,38 @@ def mix_experts(
     own = jnp.where(ids[..., None] < 0, 0, own)  # What was not written may hold anything.
     # Here, so that XLA fuses the sum with the lines above.
     return Mixture(own.reshape(ids.size, -1), _in_turn(ids), shares, shared, shape).total()[None]
+
+
+def can_mix_alone(target: Target, routing: Routing, down: Experts, shared_down: Weight) -> bool:
+    """Wide experts' long blocks would spread badly among the shared expert's short ones."""
+    (hidden, size), shared_size = down.shape, shared_down.shape[1]
+    aligned = not (hidden % ALIGN or size % ALIGN) and isinstance(shared_down, Packed | Dense)
+    suits = aligned and routing.shared_gate and shared_size <= size <= 1024
+    return suits and can_route_beside(target, shared_size)
+
+
+@functools.partial(jax.jit, static_argnames=("routing", "target"))
+def mix_alone(
+    x: jax.Array,
+    router: Weight,
+    shared: tuple[Matrix, Matrix, Matrix],
+    experts: tuple[Experts, Experts, Experts],
+    *,
+    routing: Routing,
+    target: Target,
+) -> Mixture:
+    """`route_beside`, the shared expert and `mix_experts` for one token, if it `can_mix_alone`.
+
+    x is [8, K], and each kind of expert is a gate, an up and a down.
+    """
+    from pallas_kernels.experts import lone
+
+    gate, up, down = shared
+    weight = stack([gate, up, router])
+    partials = matmul(x, weight, target=target, prefill=False, spare_columns=True)
+    *inners, shares = lone.first_products(x, partials, experts[:2], routing, up.shape[0], target)
+    results, sums = lone.last_products(inners, partials, experts[2], down, routing, target)
+    return Mixture(results, None, shares, sums, x.shape)
 
 
 def _in_turn(ids: jax.Array) -> jax.Array:

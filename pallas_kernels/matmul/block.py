@@ -41,12 +41,21 @@ class _Lookup(NamedTuple):
     arrived: Ref
 
 
+class Place(NamedTuple):
+    """Which tile of rows, of outputs and of inputs a block takes."""
+
+    m: Any
+    n: Any
+    split: Any
+
+
 @dataclass(frozen=True)
 class Block:
-    """What a block has, whichever matrix it reads. Its grid axes are "m", "n" and "split"."""
+    """What a block has, whichever matrix it reads."""
 
     tiles: Tiles
     target: Target
+    place: Place
     x_ref: Ref
     table_refs: dict[Table, Ref]
     out_ref: Ref  # float32 for partial sums, or bfloat16 for their activation.
@@ -85,7 +94,7 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
     """
     tiles = block.tiles
     feeds = feeds_for(matrices, block.target)
-    indices = [lax.axis_index("n") * tiles.panels + i for i in range(tiles.panels)]
+    indices = [block.place.n * tiles.panels + i for i in range(tiles.panels)]
 
     def run(buffers: list[Ref], lookups: list[dict[Table, _Lookup]]) -> None:
         spare = iter(buffers)
@@ -130,8 +139,8 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
 
 def _store(block: Block, indices: list[jax.Array], sums: list[jax.Array]) -> None:
     """Each panel has one sum, or a gate's and then an up's."""
-    rows = pl.ds(lax.axis_index("m") * block.tiles.rows, block.tiles.rows)
-    out, idle = block.out_ref.at[lax.axis_index("split"), rows], block.pipelines[0].x_smem
+    rows = pl.ds(block.place.m * block.tiles.rows, block.tiles.rows)
+    out, idle = block.out_ref.at[block.place.split, rows], block.pipelines[0].x_smem
     destinations = [out.at[:, pl.ds(index * PANEL, PANEL)] for index in indices]
     if len(sums) > len(destinations):
         pairs = zip(sums[::2], sums[1::2], strict=True)
@@ -161,8 +170,8 @@ def _multiply(
     """Each panel's float32 [64, rows], summed over this split's inputs."""
     tiles, (x_smem, arrived) = block.tiles, pipeline
     lone = block.x_ref.shape[0] == tiles.rows  # Then all of a token's experts read this tile.
-    rows = pl.ds(0 if lone else lax.axis_index("m") * tiles.rows, tiles.rows)
-    first, steps = share(lax.axis_index("split"), block.x_ref.shape[1], tiles.splits, tiles.depth)
+    rows = pl.ds(0 if lone else block.place.m * tiles.rows, tiles.rows)
+    first, steps = share(block.place.split, block.x_ref.shape[1], tiles.splits, tiles.depth)
     groups, base = _groups(panels, tiles.rows, block.target), crew * tiles.stages
     if tiles.parts > 1:
         steps = block.x_ref.shape[1] // (tiles.crews * tiles.depth)

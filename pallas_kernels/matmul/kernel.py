@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,11 +18,12 @@ from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats.planes import PANEL
 from pallas_kernels.lowering import streaming
 from pallas_kernels.matmul import activation, resident
-from pallas_kernels.matmul.block import Block, run_block, scratch_for
+from pallas_kernels.matmul.block import Block, Place, run_block, scratch_for
 from pallas_kernels.matmul.feeds import feeds_for
 from pallas_kernels.matmul.fp8 import Scheme
 from pallas_kernels.matmul.persistent import kernel as persistent
 from pallas_kernels.matmul.persistent.schedule import STORED_ROWS, Schedule, choose_schedule
+from pallas_kernels.matmul.tables import Table
 from pallas_kernels.matmul.tiles import Product, Tiles, choose, spacer_bytes
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.target import Target
@@ -49,17 +50,20 @@ def matmul(
     if x.shape[1] < weights[0].shape[1]:
         raise ValueError(f"rows of {x.shape[1]} cannot multiply {weights[0].shape}")
     rows, how = len(x), {"prefill": prefill, "fp8_rows": fp8_rows}
-    product, is_free = _product(weights, activate, rows, **how), tiles is None and schedule is None
+    product, is_free = (
+        product_of(weights, activate, rows, **how),
+        tiles is None and schedule is None,
+    )
     tiles = tiles or choose(product, target)
     if not tiles.fused:
         both = (stack(weights),)
         if is_free:
-            schedule = choose_schedule(_product(both, False, rows, **how), tiles.splits, target)
+            schedule = choose_schedule(product_of(both, False, rows, **how), tiles.splits, target)
         whole = dataclasses.replace(tiles, fused=True)
         partials = matmul(x, both, target, prefill, whole, False, fp8_rows, schedule)
         return activation.activate(partials, weights[0].shape[0], target)[None]
     schedule = choose_schedule(product, tiles.splits, target) if is_free else schedule
-    segments = [tuple(map(_flattened, one)) for one in zip(*map(parts_of, weights), strict=True)]
+    segments = [tuple(map(flattened, one)) for one in zip(*map(parts_of, weights), strict=True)]
     sizes = [segment[0].shape[0] for segment in segments]
     *starts, outputs = itertools.accumulate((round_up(n, ALIGN) for n in sizes), initial=0)
 
@@ -102,8 +106,8 @@ def grouped_matmul(
     fetched while that one runs.
     """
     matrices = tuple(weight.matrices for weight in weights)
-    product = _product(matrices, activate, rows, experts=len(owners), prefill=prefill)
-    segments, panels = [tuple(map(_flattened, matrices))], product.outputs // PANEL
+    product = product_of(matrices, activate, rows, experts=len(owners), prefill=prefill)
+    segments, panels = [tuple(map(flattened, matrices))], product.outputs // PANEL
 
     def work(block: Block, segments: list[_Segment], others: list[Ref]) -> None:
         if after is None:
@@ -134,28 +138,39 @@ def _launch(
     def body(x_ref: Ref, refs: list[_Segment], other_refs: Any, *rest: Any) -> None:
         if product.rows <= (8 if product.experts else tiles.rows):  # No other block reads the same.
             streaming.read_once(target, runs_only=True)
-        work(Block(tiles, target, x_ref, *rest[:4]), refs, other_refs)
+        work(
+            Block(tiles, target, Place._make(map(lax.axis_index, Place._fields)), x_ref, *rest[:4]),
+            refs,
+            other_refs,
+        )
 
     # The blocks that run together should share whichever operand is read more than once.
     grid = {"n": product.outputs // PANEL // tiles.panels, "split": tiles.splits}
     grid = {"m": product.experts} | grid if product.experts else grid | {"m": len(x) // tiles.rows}
-    feeds = (feed for segment in segments for feed in feeds_for(segment, target))
-    tables = {feed.table: feed.table.words() for feed in feeds if feed.table}
     shape = (tiles.splits, grid["m"] * tiles.rows, product.outputs)
-    spare = spacer_bytes(product, tiles, math.prod(grid.values()), target)
-    spacer = plgpu.SMEM((spare // 4,), jnp.uint32)
+    spacer = spacer_for(product, tiles, grid, target)
     return mosaic.kernel(
         body,
         f"{product.kind}_{product.outputs}x{product.inputs}",
         target,
         grid,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype if product.activate else jnp.float32),
-        scratch_types=[*scratch_for(tiles, len(product.weights)), *[spacer] * bool(spare)],
+        scratch_types=[*scratch_for(tiles, len(product.weights)), *spacer],
         warpgroups=tiles.threads,
-    )(x, segments, others, tables)
+    )(x, segments, others, tables_of(segments, target))
 
 
-def _product(weights: tuple[Weight, ...], activate: bool, rows: int, **more: Any) -> Product:
+def tables_of(segments: Iterable[_Segment], target: Target) -> dict[Table, Any]:
+    feeds = (feed for segment in segments for feed in feeds_for(segment, target))
+    return {feed.table: feed.table.words() for feed in feeds if feed.table}
+
+
+def spacer_for(product: Product, tiles: Tiles, grid: dict[str, int], target: Target) -> list[Any]:
+    spare = spacer_bytes(product, tiles, math.prod(grid.values()), target)
+    return [plgpu.SMEM((spare // 4,), jnp.uint32)] if spare else []
+
+
+def product_of(weights: tuple[Weight, ...], activate: bool, rows: int, **more: Any) -> Product:
     def describe(part: Matrix) -> tuple[str, int]:
         format = part.format if isinstance(part, Packed) else "bfloat16"
         return format, round_up(part.shape[0], ALIGN)
@@ -165,7 +180,7 @@ def _product(weights: tuple[Weight, ...], activate: bool, rows: int, **more: Any
     return Product(parts, inputs, activate or len(weights) == 2, rows, **more)
 
 
-def _flattened(matrix: Matrix) -> Matrix:
+def flattened(matrix: Matrix) -> Matrix:
     """A panel's words become one run, and experts one tall matrix. No byte moves."""
     if not isinstance(matrix, Packed):
         return jax.tree.map(lambda values: values.reshape(-1, values.shape[-1]), matrix)

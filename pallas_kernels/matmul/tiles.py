@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.arrays import round_up
@@ -119,7 +120,7 @@ def split_unit(inputs: int) -> int:
 def share(split: jax.Array, inputs: int, splits: int, depth: int) -> tuple[jax.Array, jax.Array]:
     """A split's first step of `depth` inputs, and how many it has."""
     unit = split_unit(inputs)
-    first, end = (lax.div(s * (inputs // unit), splits) for s in (split, split + 1))
+    first, end = (lax.div(jnp.int32(s * (inputs // unit)), splits) for s in (split, split + 1))
     return first * (unit // depth), (end - first) * (unit // depth)
 
 

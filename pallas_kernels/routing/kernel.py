@@ -4,7 +4,6 @@ It compares floats by their bits, because a warp reduces integers in one instruc
 """
 
 import functools
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +40,7 @@ def route(
         @pl.when(block < tokens)
         def _() -> None:
             logits_ref = partials_ref.at[:, block, 2 * shared_size :]
-            _route(logits_ref, bias_ref, ids_ref.at[block], shares_ref.at[block], routing)
+            Ranking(logits_ref, bias_ref, routing).store(ids_ref.at[block], shares_ref.at[block])
 
         if inner:
             pl.when(block >= tokens)(lambda: activate_tile(partials_ref, inner[0], block - tokens))
@@ -58,20 +57,41 @@ def route(
     )
 
 
-def _route(logits_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, routing: Routing) -> None:
-    """One token's."""
-    load = functools.partial(plgpu.load, layout=EACH_WARP, optimized=False)
-    splits, width = range(logits_ref.shape[0]), round_up(routing.experts, LANES)
-    logits = functools.reduce(jnp.add, (load(logits_ref.at[split, :width]) for split in splits))
-    gates = [logits_ref[split, routing.experts] for split in splits if routing.shared_gate]
-    scores = _scores(logits, routing)
-    keys = scores if bias_ref is None else scores + load(bias_ref)
-    ids, shares = zip(*_best(scores, keys, routing), strict=True)
-    mass = functools.reduce(jnp.add, shares) + TINY if routing.normalise else 1.0
-    for rank, (best, share) in enumerate(zip(ids, shares, strict=True)):
-        ids_ref[rank], shares_ref[rank] = best, share * (routing.scale / mass)
-    if gates:
-        shares_ref[routing.chosen] = _sigmoid(functools.reduce(jnp.add, gates))
+class Ranking:
+    """One token's experts, from the partial sums [S, E or more] of its logits."""
+
+    def __init__(self, logits_ref: Ref, bias_ref: Ref, routing: Routing) -> None:
+        load = functools.partial(plgpu.load, layout=EACH_WARP, optimized=False)
+        splits, width = range(logits_ref.shape[0]), round_up(routing.experts, LANES)
+        logits = functools.reduce(jnp.add, (load(logits_ref.at[i, :width]) for i in splits))
+        self._gates = [logits_ref[i, routing.experts] for i in splits if routing.shared_gate]
+        self._routing, self._scores = routing, _scores(logits, routing)
+        keys = self._scores if bias_ref is None else self._scores + load(bias_ref)
+        keys, self._columns = lax.bitcast_convert_type(keys, jnp.int32), _columns(keys)
+        keys = jnp.where(keys < 0, _LEAST - keys, keys)
+        self._keys = jnp.where(self._columns < routing.experts, keys, _LEAST)
+
+    def expert(self, rank: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, rank + 1, lambda _, x: self._take(x[1]), (rank, self._keys))[0]
+
+    def store(self, ids_ref: Ref | None, shares_ref: Ref) -> None:
+        routing, keys, ids, shares = self._routing, self._keys, [], []
+        for _ in range(routing.chosen):
+            best, keys = self._take(keys)
+            shares.append(jnp.where(self._columns == best, self._scores, 0.0).sum())
+            ids.append(best)
+        mass = functools.reduce(jnp.add, shares) + TINY if routing.normalise else 1.0
+        for rank, share in enumerate(shares):
+            shares_ref[rank] = share * (routing.scale / mass)
+            if ids_ref is not None:
+                ids_ref[rank] = ids[rank]
+        if self._gates:
+            shares_ref[routing.chosen] = _sigmoid(functools.reduce(jnp.add, self._gates))
+
+    def _take(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The best expert, and the keys without it."""
+        best = jnp.where(keys == keys.max(), self._columns, self._routing.experts - 1).min()
+        return best, jnp.where(self._columns == best, _LEAST, keys)
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
@@ -84,18 +104,6 @@ def _scores(logits: jax.Array, routing: Routing) -> jax.Array:
     logits = jnp.where(_columns(logits) < routing.experts, logits, -jnp.inf)
     powers = jnp.exp(logits - logits.max())
     return powers * (1 / powers.sum())
-
-
-def _best(
-    scores: jax.Array, keys: jax.Array, routing: Routing
-) -> Iterator[tuple[jax.Array, jax.Array]]:
-    expert = _columns(scores)
-    keys = lax.bitcast_convert_type(keys, jnp.int32)
-    keys = jnp.where(expert < routing.experts, jnp.where(keys < 0, _LEAST - keys, keys), _LEAST)
-    for _ in range(routing.chosen):
-        best = jnp.where(keys == keys.max(), expert, routing.experts - 1).min()
-        yield best, jnp.where(expert == best, scores, 0.0).sum()
-        keys = jnp.where(expert == best, _LEAST, keys)
 
 
 def _columns(row: jax.Array) -> jax.Array:

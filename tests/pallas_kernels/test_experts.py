@@ -16,6 +16,7 @@ from tests.support.kernels import (
     normal,
     on_gpu,
     run,
+    runs_kernels,
     thorough,
 )
 from tests.support.weights import random_experts, random_weight
@@ -66,6 +67,25 @@ def test_routing_beside_a_shared_expert_equals_float64(target):
     want = np.column_stack([-np.sort(-scores)[:, :2], powers[:, 5] / (1 + powers[:, 5])])
     np.testing.assert_allclose(shares, want, rtol=1e-4)
     assert error(inner, gates / (1 + np.exp(-gates)) * ups) < ROUNDINGS
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    "formats", [("q4_k", "q4_k", "q6_k"), thorough(("iq2_xs", "iq3_s", "iq2_s"))]
+)
+def test_a_lone_tokens_mixture_has_the_bits_that_it_has_among_others(formats):
+    routing = Routing(5, 3, "softmax", normalise=True, shared_gate=True)
+    (first, down), how = experts(5, 512, 512, formats, KERNEL), {"target": KERNEL, "prefill": False}
+    shared = tuple(random_weight(i, (512, 512), one, KERNEL) for i, one in enumerate(formats))
+    x, router = normal(0, 8, 512, dtype=jnp.bfloat16), random_weight(3, (6, 512), "q8_0", KERNEL)
+    assert ops.can_mix_alone(KERNEL, routing, down, shared[2])
+    alone = run(ops.mix_alone, x, router, shared, (*first, down), routing=routing, target=KERNEL)
+
+    arguments = (x, router, *shared[:2], None)
+    ids, shares, inner = ops.route_beside(*arguments, routing=routing, tokens=2, target=KERNEL)
+    sums = ops.matmul(inner, shared[2], **how)
+    together = ops.mix_experts(x, ids, shares, first, down, shared=sums, **how)
+    np.testing.assert_array_equal(ops.total(alone)[0], ops.total(together)[0])
 
 
 def mix_experts(x, *arguments, target, **options):

@@ -35,7 +35,10 @@ def test_no_kernel_starts_early_if_the_program_may_make_its_weights(sample, targ
 
 
 @lowers_kernels
-def test_a_kernel_that_waited_for_the_experts_ids_runs_before_any_that_reads_them_early():
+def test_a_kernel_that_waited_for_the_experts_ids_runs_before_any_that_reads_them_early(
+    monkeypatch,
+):
+    monkeypatch.setattr(samples.ops, "can_mix_alone", lambda *_: False)  # As for wide experts.
     there = jax.sharding.NamedSharding(jax.sharding.Mesh([absent_h100()], "x"), jax.P())
     program = traced(samples.shared_expert(), HOPPER, 1, sharding=there).lower().compile().as_text()
     calls = re.findall(r"%(\S+) = .* custom-call\((.*?)\).*/(\w+)/mpmd_map", program)
