@@ -18,7 +18,7 @@ from pallas_kernels.native import ops as native
 from pallas_kernels.partials import total
 from pallas_kernels.pool import Pool, check_format, query_rows
 from pallas_kernels.target import Choice, Target
-from pallas_kernels.weights import Experts
+from pallas_kernels.weights import ALIGN, Experts
 
 
 def choose_latent_attention(target: Target, kv_rank: int, rotary_dims: int) -> Choice:
@@ -122,7 +122,9 @@ def latent_attention(
     q = q.reshape(heads, batch, width, -1).swapaxes(0, 1).reshape(batch, 1, heads * width, -1)
     q = pad_to(q, query_rows(heads, width), q.shape[-1])
     both = None if scales is None else scales[jnp.zeros(2, int)]  # Keys and values are one row.
-    mixed = attend(q, pool, table, starts, both, heads, width, rank)[:tokens]
-    out = product(mixed.reshape(tokens, heads, rank).swapaxes(0, 1), values)
+    mixed = attend(q, pool, table, starts, both, heads, width, rank)
+    if choose_matmul(target).kernel and not any(size % ALIGN for size in values.shape):
+        return kernel.value_products(pad_to(mixed[:rows], rows, heads * rank), values, target)
+    out = product(mixed[:tokens].reshape(tokens, heads, rank).swapaxes(0, 1), values)
     out = out.swapaxes(0, 1).reshape(tokens, -1).astype(dtype)
     return pad_to(out, rows, out.shape[1])

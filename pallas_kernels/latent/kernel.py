@@ -16,7 +16,7 @@ from pallas_kernels.attention.pages import Fp8LatentPages, LatentPages
 from pallas_kernels.attention.splits import Splits
 from pallas_kernels.kv_formats import encoders, registers
 from pallas_kernels.kv_formats.codecs import Fp8
-from pallas_kernels.matmul.kernel import grouped_matmul
+from pallas_kernels.matmul.kernel import grouped_matmul, sliced_matmul
 from pallas_kernels.matmul.tiles import grouped_rows
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool, storable
@@ -117,6 +117,11 @@ def head_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
     owners = jnp.arange(heads).repeat(x.shape[1] // rows)
     out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, target)
     return out.reshape(*x.shape[:2], out.shape[1])[:, :tokens, : weights.shape[0]]
+
+
+def value_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
+    """`head_products` on heads that lie side by side: [M, H * C] -> [M, H * V]"""
+    return sliced_matmul(x, weights, grouped_rows(len(x), target), target)[: len(x)]
 
 
 def attend(

@@ -58,9 +58,10 @@ class Block:
     place: Place
     x_ref: Ref
     table_refs: dict[Table, Ref]
-    out_ref: Ref  # float32 for partial sums, or bfloat16 for their activation.
+    out_ref: Ref  # float32 for partial sums, or bfloat16 for finished ones.
     pipelines: list[_Pipeline]
     handover: list[Ref]  # With several warpgroups: their sums, and a barrier for them.
+    squares: bool = False  # Whether relu squared finishes the sums of one matrix.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class _Panel:
 
 
 def scratch_for(tiles: Tiles, matrices: int) -> list[Any]:
-    """The types of a block's last two fields."""
+    """The types of a block's `pipelines` and `handover`."""
     stages, count = tiles.crews * tiles.stages, tiles.warpgroups
     pipeline = _Pipeline(
         mosaic.swizzled((stages, tiles.rows, tiles.depth), jnp.bfloat16),
@@ -146,7 +147,7 @@ def _store(block: Block, indices: list[jax.Array], sums: list[jax.Array]) -> Non
         pairs = zip(sums[::2], sums[1::2], strict=True)
         _store_narrow(destinations, [gated(*pair) for pair in pairs], idle)
     elif out.dtype != jnp.float32:
-        _store_narrow(destinations, list(map(squared, sums)), idle)
+        _store_narrow(destinations, list(map(squared, sums)) if block.squares else sums, idle)
     else:
         for destination, value in zip(destinations, sums, strict=True):
             destination.T[...] = plgpu.layout_cast(value, _TRANSPOSED)

@@ -1,4 +1,4 @@
-"""Launches the Mosaic GPU matmul: over a weight, a stack, or the experts that rows were sent to."""
+"""Launches the Mosaic GPU matmul: over a weight, a stack, experts, or each head's own matrix."""
 
 import dataclasses
 import functools
@@ -126,6 +126,32 @@ def grouped_matmul(
     return _launch(work, x, segments, (owners, after), product, tiles, target)[0]
 
 
+def sliced_matmul(x: jax.Array, weights: Experts, rows: int, target: Target) -> jax.Array:
+    """Each matrix [N, K] times its own columns of x [M, E * K] -> bfloat16 [M or more, E * N]
+
+    N and K are multiples of 128, and a tile has `rows` rows.
+    """
+    x, (outputs, inputs) = pad_to(x, round_up(len(x), rows), x.shape[1]), weights.shape
+    product = product_of((weights.matrices,), False, rows, experts=weights.count * len(x) // rows)
+    tiles = choose(product, target)
+
+    def body(x_ref: Ref, matrix: Any, tables: Any, out_ref: Ref, *scratch: Any) -> None:
+        own, place = lax.axis_index("matrix"), Place(lax.axis_index("m"), lax.axis_index("n"), 0)
+        source = x_ref.at[:, pl.ds(own * inputs, inputs)]
+        destination = out_ref.at[:, :, pl.ds(own * outputs, outputs)]
+        block = Block(tiles, target, place, source, tables, destination, *scratch)
+        run_block(block, (matrix,), own * (outputs // PANEL))
+
+    return mosaic.kernel(
+        body,
+        f"sliced_matmul_{outputs}x{inputs}",
+        target,
+        {"m": len(x) // tiles.rows, "matrix": weights.count, "n": outputs // PANEL // tiles.panels},
+        out_type=jax.ShapeDtypeStruct((1, len(x), weights.count * outputs), x.dtype),
+        scratch_types=scratch_for(tiles, 1),
+    )(x, flattened(weights.matrices), tables_of([(weights.matrices,)], target))[0]
+
+
 def _launch(
     work: Callable[[Block, list[_Segment], Any], None],
     x: jax.Array,
@@ -138,11 +164,10 @@ def _launch(
     def body(x_ref: Ref, refs: list[_Segment], other_refs: Any, *rest: Any) -> None:
         if product.rows <= (8 if product.experts else tiles.rows):  # No other block reads the same.
             streaming.read_once(target, runs_only=True)
-        work(
-            Block(tiles, target, Place._make(map(lax.axis_index, Place._fields)), x_ref, *rest[:4]),
-            refs,
-            other_refs,
-        )
+        place = Place._make(map(lax.axis_index, Place._fields))
+        tables, out_ref, pipelines, handover, *_ = rest
+        block = Block(tiles, target, place, x_ref, tables, out_ref, pipelines, handover)
+        work(dataclasses.replace(block, squares=product.activate), refs, other_refs)
 
     # The blocks that run together should share whichever operand is read more than once.
     grid = {"n": product.outputs // PANEL // tiles.panels, "split": tiles.splits}
