@@ -127,7 +127,7 @@ def plan_model(
 
     With `sweep`, there are programs for every k, and the engine drafts only when pinned to one.
     With `card`, the plan is that of a start on such a card, and can be compiled but not loaded.
-    With `to_load`, JAX takes the GPU's memory meanwhile.
+    With `to_load`, JAX takes the GPU's memory meanwhile, unless a download comes first.
     """
     recipe, chosen = _choose(model, options)
     name = source = recipe.model
@@ -146,7 +146,7 @@ def plan_model(
         asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
     if card is None:
         check_span(chosen, asked.config, group)
-    if to_load and group is None:
+    if to_load and group is None and (random_weights or opened.absence is None):
         with _cache_errors():
             take_pool(chosen)
     plan = _plan(asked, chosen, random_weights, card)

@@ -190,7 +190,7 @@ def fp8_rows(format: str) -> Sample:
 
 
 def experts(format: str, prefill: bool) -> Sample:
-    width, sequences = (PAGE_SIZE, 4) if prefill else (1, 5)
+    width, sequences = (PAGE_SIZE, 4) if prefill else (1, 12)
 
     def inputs(target: Target) -> tuple[Any, ...]:
         tokens, shapes = width * sequences, [(256, 512), (256, 512), (512, 256)]

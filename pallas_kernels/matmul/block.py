@@ -104,26 +104,30 @@ def run_block(block: Block, matrices: tuple[Matrix, ...], skip: Any) -> None:
             for index in indices
             for feed, refs in zip(feeds, matrices, strict=True)
         ]
-        store = functools.partial(_store, block, indices)
         if tiles.threads == 1:
-            return store(_multiply(block, block.pipelines[0], panels, lookups[0], 0))
+            sums, factors = _multiply(block, 0, 0, panels, lookups[0])
+            _store(block, indices, list(map(scaled, sums, factors)))
+            return
         (handed, ready), number = block.handover, lax.axis_index("warpgroup")
 
-        def multiply(own: int) -> None:
-            crew = number - own * tiles.crews if tiles.crews > 1 else 0
-            arguments = (block.pipelines[own], [panels[own]], lookups[own], crew)
-            handed[number] = _multiply(block, *arguments)[0]
-
-        ways = [functools.partial(multiply, own) for own in range(tiles.warpgroups)]
-        lax.cond(number < tiles.crews, *ways) if ways[1:] else ways[0]()
-        plgpu.barrier_arrive(ready)
-
-        @pl.when(number == 0)
-        def _() -> None:
+        def finish(factors: list[Any]) -> None:
             plgpu.barrier_wait(ready)
             sums = [plgpu.load(handed.at[i], layout=mosaic.WGMMA) for i in range(tiles.threads)]
             runs = (sums[i : i + tiles.crews] for i in range(0, len(sums), tiles.crews))
-            store([functools.reduce(jnp.add, run) for run in runs])
+            totals = (functools.reduce(jnp.add, run) for run in runs)
+            _store(block, indices, list(map(scaled, totals, factors)))
+
+        def multiply(own: int) -> None:
+            crew = number - own * tiles.crews if tiles.crews > 1 else 0
+            (handed[number],), factors = _multiply(block, own, crew, panels, lookups[own])
+            plgpu.barrier_arrive(ready)
+            if own == 0:
+                pl.when(crew == 0)(functools.partial(finish, factors))
+
+        if tiles.warpgroups == 1:
+            multiply(0)
+        else:
+            lax.cond(number < tiles.crews, lambda: multiply(0), lambda: multiply(1))
 
     lookup = {
         table: _Lookup(plgpu.SMEM((table.nbytes // 4,), jnp.uint32), plgpu.Barrier())
@@ -162,14 +166,14 @@ def squared(x: jax.Array) -> jax.Array:
 
 
 def _multiply(
-    block: Block,
-    pipeline: _Pipeline,
-    panels: list[_Panel],
-    lookups: dict[Table, _Lookup],
-    crew: Any,
-) -> list[jax.Array]:
-    """Each panel's float32 [64, rows], summed over this split's inputs."""
-    tiles, (x_smem, arrived) = block.tiles, pipeline
+    block: Block, own: int, crew: Any, every: list[_Panel], lookups: dict[Table, _Lookup]
+) -> tuple[list[jax.Array], list[Any]]:
+    """Its own panels' float32 [64, rows] over its inputs, and the factor of every panel.
+
+    Parts must be added before that factor, which may round.
+    """
+    tiles, (x_smem, arrived) = block.tiles, block.pipelines[own]
+    panels = every if tiles.warpgroups == 1 else [every[own]]
     lone = block.x_ref.shape[0] == tiles.rows  # Then all of a token's experts read this tile.
     rows = pl.ds(0 if lone else block.place.m * tiles.rows, tiles.rows)
     first, steps = share(block.place.split, block.x_ref.shape[1], tiles.splits, tiles.depth)
@@ -219,7 +223,7 @@ def _multiply(
     pl.loop(0, ahead)(lambda step: fetch_weights(step, base + step))
     mosaic.wait_for_earlier_kernels(block.target)
     pl.loop(0, ahead)(lambda step: fetch_rows(step, base + step))
-    factors = [panel.feed.factor(panel.refs, panel.index) for panel in panels]
+    factors = [panel.feed.factor(panel.refs, panel.index) for panel in every]
     for lookup in lookups.values():
         plgpu.barrier_wait(lookup.arrived)
     types = [plgpu.ACC((len(group) * PANEL, tiles.rows), jnp.float32) for group in groups]
@@ -228,14 +232,14 @@ def _multiply(
         return pl.run_scoped(functools.partial(accumulate, start, end), *types)
 
     if (parts := tiles.parts // tiles.crews) == 1:
-        return list(map(scaled, between(0, steps), factors))
+        return between(0, steps), factors
     each = steps // parts
 
     def add(part: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         return list(map(jnp.add, sums, between(part * each, (part + 1) * each)))
 
     zeros = plgpu.layout_cast(jnp.zeros((PANEL, tiles.rows), jnp.float32), mosaic.WGMMA)
-    return list(map(scaled, lax.fori_loop(0, parts, add, [zeros] * len(panels)), factors))
+    return lax.fori_loop(0, parts, add, [zeros] * len(panels)), factors
 
 
 def _groups(panels: list[_Panel], rows: int, target: Target) -> list[list[_Panel]]:

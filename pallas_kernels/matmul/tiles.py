@@ -40,11 +40,12 @@ class Tiles:
     fused: bool = True  # If not, a gate and an up are one wide product, which may be split.
     warpgroups: int = 1  # With two, a fused gate and up have one each.
     workers: int = 0  # If any, `resident.py` runs, with this many warpgroups in each block.
-    parts: int = 1  # Runs of inputs that are summed apart, and then added within the block.
-    crews: int = 1  # One, or one for each part. Each has `warpgroups`.
+    parts: int = 1  # Equal runs of an unsplit product's inputs, which a block sums apart and adds.
+    crews: int = 1  # One takes the parts in turn, or each part has its own. Each has `warpgroups`.
 
     @property
     def threads(self) -> int:
+        """Pallas's word for all of a block's warpgroups."""
         return self.crews * self.warpgroups
 
 

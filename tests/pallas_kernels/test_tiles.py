@@ -77,16 +77,19 @@ def test_a_fused_gate_gives_the_same_bits_from_one_warpgroup_and_from_two(pair):
 
 
 @runs_kernels
-def test_halves_of_the_inputs_give_the_same_bits_in_turn_and_side_by_side():
-    x = normal(0, 5, 1536, dtype=jnp.bfloat16)
-    weights = tuple(random_weight(i, (128, 1536), "q4_k", KERNEL) for i in range(2))
-    opened, values = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in weights)
+@pytest.mark.parametrize("format", ["q4_k", "nvfp4"])  # The second has a factor for each output.
+def test_halves_of_the_inputs_give_the_same_bits_in_turn_and_side_by_side(format):
+    """A plain product shows them, which an activation would mostly round away."""
+    x, weight = (
+        normal(0, 5, 1536, dtype=jnp.bfloat16),
+        random_weight(0, (128, 1536), format, KERNEL),
+    )
     in_turn, together = (
-        run(with_tiles(Tiles(8, 1, 256, 2, parts=2, **more)), x, weights, target=KERNEL)
-        for more in ({}, {"crews": 2, "warpgroups": 2})
+        run(with_tiles(Tiles(8, 1, 256, 2, parts=2, crews=crews)), x, (weight,), target=KERNEL)
+        for crews in (1, 2)
     )
     np.testing.assert_array_equal(in_turn, together)
-    assert error(together[0], opened / (1 + np.exp(-opened)) * values) < 2**-6
+    assert error(together[0], f64(x) @ f64(weight.dequantize(jnp.float32)).T) < 2**-7
 
 
 @on_gpu

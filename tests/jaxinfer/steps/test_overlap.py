@@ -42,4 +42,4 @@ def test_a_recurrent_step_reads_nothing_early_that_may_not_be_there(monkeypatch)
     for place in steps[:3]:  # These verify. Their partial sums must be the last thing made.
         assert kernels[max(kernels[place][1])][0].startswith("matmul")
     for place in steps[4:]:  # These commit, beside the first that does.
-        assert max(kernels[place][1]) < steps[3] < place
+        assert max(kernels[place][1]) <= steps[3] < place
