@@ -43,7 +43,7 @@ class Defaults:
     expands: bool  # Whether packed weights are expanded at load where that costs no page.
     round_rows: int  # A round of more tokens is bound by arithmetic, so drafts no longer come free.
     # A step that reads fewer weights may end before the host has launched the next: XLA spends
-    # about 6 microseconds a kernel on each launch, even of a recorded CUDA graph.
+    # microseconds on each kernel and each argument, even to launch a recorded CUDA graph.
     short_step_bytes: int = 0
     # How often max_batch, and the largest prefill, may double where memory is plentiful.
     doublings: int = 0
