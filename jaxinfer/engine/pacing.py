@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from jaxinfer.engine.runner import PAGE_SIZE, Limits, PrefillRow
 
-LONGEST_WAIT = 0.14  # Seconds between a stream's tokens that a larger prefill may cause.
+LONGEST_WAIT = 0.13  # Seconds between a stream's tokens that a larger prefill may cause.
 _REMEMBERED = 5
 _MOST_PADDING = 8  # Rows.
 
