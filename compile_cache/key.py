@@ -99,7 +99,9 @@ def stable_form(value: Any) -> str:
         return _placement(value.sharding, value.layout)
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
-    if isinstance(value, np.dtype | np.generic):
+    if isinstance(value, np.dtype):  # Its class has another name in other versions of ml_dtypes.
+        return f"dtype({value})"
+    if isinstance(value, np.generic):
         return f"{kind.__name__}({value})"
     if isinstance(value, enum.Enum):
         return f"{stable_form(kind)}.{value.name}({stable_form(value.value)})"

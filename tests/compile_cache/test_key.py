@@ -177,6 +177,10 @@ def test_values_that_look_alike_are_told_apart():
     assert stable_form({"a": 1, "b": 2}) == stable_form({"b": 2, "a": 1})
 
 
+def test_a_dtype_is_spelled_without_its_class_which_libraries_rename():
+    assert stable_form(np.dtype(jnp.bfloat16)) == "dtype(bfloat16)"
+
+
 @pytest.mark.parametrize("value", [object(), lambda: 0, np.zeros(3)])
 def test_a_static_value_with_no_stable_form_is_refused(value):
     with pytest.raises(CacheError, match=f"step .* static, a {type(value).__name__} has no form"):
