@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from compile_cache import Program
 
 _MOST_PROCESSES = 16  # A default grid with a drafter has about this many large programs.
-_PROCESS_BYTES = 3 * 2**30  # For a 27B, one peaks at 1.4 GiB, and a GPU's driver adds to that.
+_PROCESS_BYTES = 3 * 2**30  # For a 27B, one peaks below 2 GiB, and a GPU's driver adds to that.
 
 
 @host_flags
