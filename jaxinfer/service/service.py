@@ -21,21 +21,20 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from jaxinfer.engine.dispatch import AnyEngine, Dispatcher
-from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.dispatch import AnyEngine
 from jaxinfer.engine.fair_queue import Caller
 from jaxinfer.engine.jobs import Event, Job
 from jaxinfer.engine.runner import Runner
-from jaxinfer.engine.validation import check_ids, check_settings
-from jaxinfer.errors import EngineError, OptionError, QueueFullError, RequestError
+from jaxinfer.engine.validation import check_ids
+from jaxinfer.errors import EngineError, QueueFullError, RequestError
 from jaxinfer.hosts import Group
 from jaxinfer.media.processors import Processor
 from jaxinfer.models.embedder import Embedder
 from jaxinfer.options import Options
 from jaxinfer.outputs import Completion, Delta, Score
-from jaxinfer.params import EmbeddingParams, SamplingParams, with_defaults
+from jaxinfer.params import EmbeddingParams, SamplingParams
 from jaxinfer.progress import Wait, Waiter
-from jaxinfer.service.admin import lifetime, watchdog
+from jaxinfer.service.admin import lifetime, opening, watchdog
 from jaxinfer.service.admin.updates import Updater, WeightSource
 from jaxinfer.service.generate.admission import Admission, Reader, Update
 from jaxinfer.service.generate.held_files import HeldFiles
@@ -123,7 +122,7 @@ class Service:
         self.ignored = self._builder.ignored
         self.media_kinds = self._builder.media.kinds  # "image" and "video", if it takes them.
         self._inboxes: Inboxes | None = None
-        self._engine = _start_engine(runners_of(runner), self.options, tokenizer)
+        self._engine = opening.start_engine(runners_of(runner), self.options, tokenizer)
         self._lifetime = lifetime.Lifetime(
             name, partial(_shut_down, self._engine, runner, self._workers, self._closed)
         )
@@ -150,35 +149,7 @@ class Service:
         planned = planning.plan_model(
             model, options, random_weights=random_weights, sweep=sweep, group=group, to_load=True
         )
-        defaults = _over(defaults or SamplingParams(), planned)
-        planned = planning.fetch_weights(planned)
-        check(planned)
-        planning.announce(planned, progress)
-        return lifetime.free_on_failure(partial(cls._load, planned, defaults, progress))
-
-    @classmethod
-    def _load(
-        cls, planned: planning.ModelPlan, defaults: SamplingParams, progress: bool
-    ) -> "Service":
-        runner = planning.load(planned, progress)
-        try:
-            return cls(
-                runner,
-                planned.tokenizer,
-                name=planned.name,
-                eos_token_ids=planned.eos_token_ids,
-                defaults=defaults,
-                options=planned.options,
-                info=planned.plan.info(),
-                planned=planned,
-                vision=planned.vision,
-                embedder=planned.embedder,
-                hidden_size=planned.config.hidden_size,
-                progress=progress,
-            )
-        except KeyboardInterrupt:  # The engine's thread may have begun, and would keep it for good.
-            runner.close()
-            raise
+        return opening.load(cls, planned, defaults or SamplingParams(), check, progress)
 
     def prepare(
         self,
@@ -540,26 +511,6 @@ def _compiled(request: Request) -> Request:
     if request.constraint_factory is not None:
         request.constraint_factory.compile()
     return request
-
-
-def _over(defaults: SamplingParams, planned: planning.ModelPlan) -> SamplingParams:
-    try:
-        check_settings(defaults, planned.plan.limits.vocab_size)
-        return with_defaults(defaults, planned.defaults)
-    except RequestError as error:
-        raise OptionError(f"defaults: {error}") from None
-
-
-def _start_engine(
-    runners: Sequence[Runner], options: Options, tokenizer: Tokenizer | None
-) -> AnyEngine:
-    cached, size = options.prefix_cache, options.prefix_cache_bytes
-    start = tokenizer.encode("") if tokenizer else ()
-    engines = [
-        Engine(runner, prefix_cache=cached, prefix_cache_bytes=size, start_ids=start)
-        for runner in runners
-    ]
-    return engines[0] if len(engines) == 1 else Dispatcher(engines, runners[0].limits, cached)
 
 
 def _shut_down(
