@@ -126,9 +126,8 @@ class Decoding:
     def read(self, launch: Decode | Rounds) -> Iterator[tuple[Stream, list[Token]]]:
         """Waits for a launch, and gives the new tokens of each stream that has not ended."""
         step, asked = launch.step, time.perf_counter()
-        gained: list[Any] = (
-            launch.tokens if isinstance(launch, Decode) else launch.rounds
-        ).result()
+        pending = launch.tokens if isinstance(launch, Decode) else launch.rounds
+        gained: list[Any] = pending.result()
         if len(step.streams) == 1:
             self._pace.read(asked, time.perf_counter(), step.steps)
         if isinstance(launch, Rounds):

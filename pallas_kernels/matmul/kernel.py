@@ -50,10 +50,8 @@ def matmul(
     if x.shape[1] < weights[0].shape[1]:
         raise ValueError(f"rows of {x.shape[1]} cannot multiply {weights[0].shape}")
     rows, how = len(x), {"prefill": prefill, "fp8_rows": fp8_rows}
-    product, is_free = (
-        product_of(weights, activate, rows, **how),
-        tiles is None and schedule is None,
-    )
+    product = product_of(weights, activate, rows, **how)
+    is_free = tiles is None and schedule is None
     tiles = tiles or choose(product, target)
     if not tiles.fused:
         both = (stack(weights),)
