@@ -102,6 +102,8 @@ def test_deadline_while_queued_leaves_the_running_call_whole(start):
             assert await asyncio.to_thread(hold.reached.wait, 10)
             with pytest.raises(ServerError, match="DEADLINE_EXCEEDED"):
                 await anext(client.generate("queued", seeded(ENDLESS), timeout=0.3))
+            # The server hears of the deadline later than the client does.
+            await asyncio.to_thread(wait_until, lambda: len(server.service._admission.readers) == 1)
             hold.release.set()
             return await first
 

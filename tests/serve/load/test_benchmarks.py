@@ -11,7 +11,7 @@ from jaxinfer.service import Service
 from serve.cli.main import main
 from tests.serve.harness import fake_service
 shape = dict(slots={soak.SLOTS}, context={soak.CONTEXT}, pages=10, state_bytes=1, snapshots=4)
-Service.open = lambda *_, **__: fake_service(**shape, step_delay=0.001)
+Service.open = lambda *_, **__: fake_service(**shape, step_delay=0.003)  # So that replies overlap.
 main()
 """
 
