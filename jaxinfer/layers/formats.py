@@ -32,6 +32,7 @@ FORMATS = {
     "q4_1": WeightFormat(4, (Tiles(32, 20),), ggml="Q4_1"),
     "q5_0": WeightFormat(5, (Tiles(32, 22),), ggml="Q5_0"),
     "q5_1": WeightFormat(5, (Tiles(32, 24),), ggml="Q5_1"),
+    "q8_z": WeightFormat(8, (Tiles(32, 35),)),
     "q2_k": WeightFormat(2, (Tiles(256, 84),), ggml="Q2_K"),
     "q3_k": WeightFormat(3, (Tiles(256, 110),), ggml="Q3_K"),
     "q4_k": WeightFormat(4, (Tiles(256, 144),), ggml="Q4_K"),

@@ -80,6 +80,10 @@ def _q8_0(blocks: jax.Array) -> Fields:
     return {"codes": blocks[..., 2:] ^ 128, "d": _short(blocks, 0)}
 
 
+def _q8_z(blocks: jax.Array) -> Fields:
+    return {"codes": blocks[..., 3:], "d": _short(blocks, 0), "zeros": blocks[..., 2]}
+
+
 def _q2_k(blocks: jax.Array) -> Fields:
     codes, scales = _bits(blocks[..., 16:80], 2, 32), _bits(blocks[..., :16], 4, 1)
     return {"codes": codes, "scales": scales, "d": _short(blocks, 80), "dmin": _short(blocks, 82)}
@@ -222,6 +226,7 @@ ENCODINGS: dict[str, Encoding] = {
     "q5_0": _ggml("q5_0", 32, 22, (0, 2), functools.partial(_q4_q5, 5, False)),
     "q5_1": _ggml("q5_1", 32, 24, (0, 4), functools.partial(_q4_q5, 5, True)),
     "q8_0": _ggml("q8_0", 32, 34, (0, 2), _q8_0),
+    "q8_z": Encoding("q8_z", (Part(32, 35, scales=(0, 2)),), _q8_z, affine=True),
     "q2_k": _ggml("q2_k", 256, 84, (80, 84), _q2_k),
     "q3_k": _ggml("q3_k", 256, 110, (108, 110), _q3_k),
     "q4_k": _ggml("q4_k", 256, 144, (0, 4), functools.partial(_q4_k_q5_k, 4)),

@@ -178,6 +178,11 @@ def _shifted(fields: Fields) -> jax.Array:
     return scaled + _spread(_half(fields["min"]), scaled)
 
 
+def _zero_points(fields: Fields) -> jax.Array:
+    codes = _number(fields["codes"])
+    return _times(codes - _spread(_number(fields["zeros"]), codes), _half(fields["d"]))
+
+
 def _two_level(fields: Fields) -> jax.Array:
     steps = _number(fields["scales"])  # Scales and minima, by turns.
     scaled = _times(_number(fields["codes"]), _times(steps[:, ::2], _half(fields["d"])))
@@ -281,6 +286,7 @@ LAYOUTS: dict[str, Layout] = {
     **{f"q{b}_1": _integers(b, _shifted, _D, _per(32, "min", 16)) for b in (4, 5)},
     **{f"q{b}_k": _integers(b, _two_level, *_K_SCALES) for b in (4, 5)},
     **{f"bfp{b}": _integers(b, functools.partial(_block_float, b), _EXPONENTS) for b in (4, 8)},
+    "q8_z": _integers(8, _zero_points, _D, _per(32, "zeros", 8)),
     "q2_k": _integers(2, _two_level, _per(8, "scales", 4, together=2, tight=True), *_D_AND_MIN),
     "q3_k": _integers(3, functools.partial(_q3_k_q6_k, 3, 6), _per(16, "scales", 6), _WIDE_D),
     "q6_k": _integers(6, functools.partial(_q3_k_q6_k, 6, 8), _per(16, "scales", 8), _WIDE_D),

@@ -59,6 +59,15 @@ def _shifted(bits: int, s: Strip, column: int, row: int) -> str:
     return _affine(s, bits, column, row, scales, offsets)
 
 
+def _zero_points(s: Strip, column: int, row: int) -> str:
+    """It subtracts first, which is exact. `_affine`'s rounded offset could be half a step out."""
+    zeros = s.multiply(s.field("zeros", column // 4), pair(-(2.0**127)))
+    codes = s.field("codes", 2 * column + row)
+    steps = s.multiply_add(codes, pair(2.0**127), s.of_row(zeros, row))  # Over 64.
+    scales = s.multiply(s.from_float16(s.field("d", column // 4)), pair(64 * UNIT))
+    return s.multiply(steps, s.of_row(scales, row))
+
+
 def _two_level(bits: int, group: int, s: Strip, column: int, row: int) -> str:
     steps, lows = (s.field("scales", 8 * column // group * 2 + i, extra=_128) for i in (0, 1))
     scales = _times_wide(s, steps, "d", _per_code(bits))
@@ -111,6 +120,7 @@ DECODERS: dict[str, Decoder] = {
     **{f"q{bits}_1": functools.partial(_shifted, bits) for bits in (4, 5)},
     **{f"q{bits}_k": functools.partial(_two_level, bits, 32) for bits in (4, 5)},
     **{f"bfp{bits}": functools.partial(_block_float, bits) for bits in (4, 8)},
+    "q8_z": _zero_points,
     "q2_k": functools.partial(_two_level, 2, 16),
     "q3_k": functools.partial(_signed_scales, 3, 6, 16),
     "q6_k": functools.partial(_signed_scales, 6, 8, 16),

@@ -126,7 +126,9 @@ def share(split: jax.Array, inputs: int, splits: int, depth: int) -> tuple[jax.A
 
 
 def choose(product: Product, target: Target) -> Tiles:
-    entry = measured().get(target.kind, {}).get(product.name, {})
+    entries = measured().get(target.kind, {})
+    # q8_z is only 3% wider than q8_0, so it takes those entries where it has none.
+    entry = entries.get(product.name) or entries.get(product.name.replace("q8_z", "q8_0"), {})
     changes = {name: entry[name] for name in FIXED if name in entry} | entry.get(product.bucket, {})
     tiles = dataclasses.replace(by_rule(product, target, changes.get("fused")), **changes)
     return _resident(product, tiles, target) or tiles

@@ -117,6 +117,17 @@ struct Shifted : Even<BITS, 32, 32> {
   }
 };
 
+struct ZeroPoints : Even<8, 128, 32> {
+  using D = Field<Own::END, 16, 4>;
+  using Zeros = Field<D::END, 8, 4>;
+  static constexpr int END = Zeros::END;
+
+  static INLINE Scale scale(Span span, unsigned group) {
+    const Floats factor = D::half(span, group);
+    return {factor, factor * -number(Zeros::at(span, group))};
+  }
+};
+
 template <int BITS, int GROUP, int SCALE_BITS>
 struct TwoLevel : Even<BITS, 256, GROUP> {
   using Scales = Field<TwoLevel::Own::END, SCALE_BITS, 2 * 256 / GROUP>;
@@ -268,6 +279,7 @@ struct Fp8Block : Fp8 {
   F("q8_0", Centred<8>)                 \
   F("q4_1", Shifted<4>)                 \
   F("q5_1", Shifted<5>)                 \
+  F("q8_z", ZeroPoints)                 \
   F("q2_k", TwoLevel<2, 16, 4>)         \
   F("q4_k", TwoLevel<4, 32, 6>)         \
   F("q5_k", TwoLevel<5, 32, 6>)         \

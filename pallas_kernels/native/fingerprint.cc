@@ -7,7 +7,7 @@
 namespace native {
 
 // After a change that is meant to alter results, start-up's message gives the new value.
-const uint64_t FINGERPRINT = 0xFCB26C8C839AC3E2;
+const uint64_t FINGERPRINT = 0xCDE74370F88BFBD3;
 
 namespace {
 

@@ -11,7 +11,9 @@ from jaxinfer import LLM, SamplingParams
 from jaxinfer.service import estimate_model
 from pallas_kernels import KV_FORMATS
 from pallas_kernels.formats.encodings import ENCODINGS
+from tests.support.checkpoints import write_tiny
 from tests.support.gguf_files import PACKED, write_gguf
+from tests.support.int_checkpoints import Scheme, write_int
 from tests.support.kernels import ON_GPU
 from tests.support.packed import fewer_programs, stay_packed
 from tests.support.quantised_checkpoints import write_quantised
@@ -30,12 +32,16 @@ MODELS = {
     "floats": lambda folder: write_gguf(folder / "tiny.gguf", "qwen3", types=["F16"]),
     "mixed": lambda folder: write_quantised(folder, "mixed").folder,
     "fp8-with-kv-scales": lambda folder: write_quantised(folder, "fp8_modelopt").folder,
+    "zero-points": lambda folder: write_int(
+        write_tiny(folder / "source", "qwen3"), folder / "model", Scheme("gptq", 8, 32, False)
+    ),
 }
 EVERYWHERE = [  # A model, `quant` and `kv_dtype`.
     ("mixed", None, "bfp8"),
     ("mixed", None, None),
 ]
 IF_THOROUGH = [("ggml", None, "q8k_tq3v"), ("fp8-with-kv-scales", "bfp4", None)]
+IF_THOROUGH += [("zero-points", None, None)]
 ON_A_GPU = [
     ("ggml-reversed", None, "bf16"),
     ("floats", "bfp8", "fp8"),

@@ -41,6 +41,7 @@ def write_source(folder, name):
         ("qwen3_moe", ORDERED, False),
         pytest.param("qwen3_moe", ORDERED, True, marks=THOROUGH),
         pytest.param("qwen3_moe", Scheme("awq", symmetric=False), True, marks=THOROUGH),
+        pytest.param("qwen3_moe", Scheme("compressed", 8, 64, False), True, marks=THOROUGH),
         pytest.param("llama", ORDERED, True, marks=THOROUGH),
         pytest.param("llama", Scheme("compressed", 8, -1), True, marks=THOROUGH),
         pytest.param("llama", Scheme("gptq", 8, 32, False, True), True, marks=THOROUGH),

@@ -23,6 +23,7 @@ REPEATS += r"|(128|256), bfloat16, windowed|wide heads, prefill"
 REPEATS += r"|\d+ (pages|sequences)|FP8 rows"  # Off Hopper, these run others' kernels.
 # These have the same kernel as another format, around their own decoder.
 DECODERS_ONLY = ["q2_k", "q3_k", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs", "mxfp4"]
+DECODERS_ONLY += ["q8_z"]
 REPEATS += rf"|matmul ({'|'.join(DECODERS_ONLY)})$"
 
 

@@ -11,7 +11,7 @@ from tests.support.ptx import kernel_values
 from tests.support.weights import random_weight
 
 ROUNDING = 2**-8  # The most by which rounding to bfloat16 changes a value.
-ROUNDINGS = {"q4_0": 2, "q5_0": 2, "q8_0": 2, "q6_k": 3, "fp8_block": 2}
+ROUNDINGS = {"q4_0": 2, "q5_0": 2, "q8_0": 2, "q8_z": 2, "q6_k": 3, "fp8_block": 2}
 ROUNDINGS |= {"q3_k": 3, "iq4_nl": 2, "iq4_xs": 3} | dict.fromkeys(GRIDS, 3)
 WITH_MINIMA = {"q4_1": 1, "q5_1": 1, "q2_k": 2, "q4_k": 2, "q5_k": 2}  # Roundings in each term.
 
@@ -54,11 +54,22 @@ def test_every_nvfp4_code_is_exact_under_every_scale():
     np.testing.assert_array_equal(kernel_values(repack("nvfp4", arrays, (254, 16), HOPPER)), want)
 
 
+def test_every_q8_z_code_is_exact_under_every_zero_point():
+    blocks, numbers = np.zeros((256, 8, 35), "u1"), np.arange(256)
+    blocks[..., :2] = np.array([1], "f2").view("u1")
+    blocks[..., 2], blocks[..., 3:] = numbers[:, None], numbers.reshape(8, 32)
+    arrays, want = (blocks.reshape(256, -1),), numbers - numbers[:, None]
+    np.testing.assert_array_equal(decode("q8_z", arrays, want.shape), want)
+    np.testing.assert_array_equal(kernel_values(repack("q8_z", arrays, want.shape, HOPPER)), want)
+
+
 @pytest.mark.parametrize("d", [2.0**-24, 2.0**15, 0.0])
-@pytest.mark.parametrize(("format", "size", "at"), [("q8_0", 34, 0), ("q6_k", 210, 208)])
+@pytest.mark.parametrize(
+    ("format", "size", "at"), [("q8_0", 34, 0), ("q8_z", 35, 0), ("q6_k", 210, 208)]
+)
 def test_the_ends_of_float16_neither_overflow_nor_vanish(format, size, at, d):
     blocks = np.random.default_rng(0).integers(0, 256, (64, size), "u1")
     blocks[:, at : at + 2] = np.array([d], "f2").view("u1")
-    shape = (64, 32 if format == "q8_0" else 256)
+    shape = (64, 256 if format == "q6_k" else 32)
     got = kernel_values(repack(format, (blocks,), shape, HOPPER))
     np.testing.assert_allclose(got, decode(format, (blocks,), shape), rtol=ROUNDING)

@@ -130,6 +130,7 @@ def in_float64(x, ids, shares, first, down, order=slice(None)):
         (("q8_0",) * 2, 128, 128, 4, False),
         thorough(("iq2_xs", "iq3_xxs", "iq4_xs"), 256, 256, 11, False),
         thorough(("mxfp4",) * 3, 320, 320, 64, True),
+        thorough(("q8_z",) * 3, 160, 128, 4, False),
     ],
 )
 def test_experts_equal_float64(target, formats, hidden, size, tokens, prefill):

@@ -116,7 +116,7 @@ def test_a_rows_bits_ignore_its_neighbours(format):
     "format",
     [
         *("q3_k", "q4_k", "q5_1", "q6_k", "fp8_block", "nvfp4", "iq2_xxs"),
-        *map(thorough, ("q2_k", "q5_k", "iq4_nl", "iq4_xs", "mxfp4", "iq3_s")),
+        *map(thorough, ("q2_k", "q5_k", "iq4_nl", "iq4_xs", "mxfp4", "iq3_s", "q8_z")),
     ],
 )
 def test_an_accelerator_without_kernels_multiplies_few_rows_by_the_exact_values(format):

@@ -39,7 +39,7 @@ pytestmark = pytest.mark.native
 SHAPE = (40, 768)
 ON_THE_CPU = {"target": NATIVE, "prefill": False}
 UNROUNDED = ("bfloat16", "fp8", "fp8_block")
-SIXTEEN_BITS = ("q8_0", "bfp8", "iq4_nl", "iq4_xs")
+SIXTEEN_BITS = ("q8_0", "q8_z", "bfp8", "iq4_nl", "iq4_xs")
 
 
 @functools.cache

@@ -47,6 +47,15 @@ def test_an_entry_holds_for_its_card_and_shape_and_its_bits_for_every_row_count(
         assert choose(other, HOPPER) == by_rule(other, HOPPER)
 
 
+def test_q8_z_takes_the_entry_of_q8_0_unless_it_has_its_own(monkeypatch):
+    own, other = (Product((((name, 4096),),), 4096, False, 8) for name in ("q8_z", "q8_0"))
+    entries = {other.name: {"splits": 7}}
+    monkeypatch.setattr(tiles, "measured", lambda: {HOPPER.kind: entries})
+    assert choose(own, HOPPER).splits == 7
+    entries[own.name] = {"splits": 5}
+    assert choose(own, HOPPER).splits == 5
+
+
 def test_the_shipped_table_lets_no_row_count_change_the_bits():
     free = {field.name for field in dataclasses.fields(Tiles)} - set(tiles.FIXED)
     entries = [entry for card in tiles.measured().values() for entry in card.values()]

@@ -116,7 +116,11 @@ def export_integers(source: Path, folder: Path, preset: str) -> dict[str, torch.
     from compressed_tensors.quantization.utils import calculate_qparams
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    if preset == "W8A16_ASYM":  # The package has no such preset.
+        weights = quantization.QuantizationArgs(num_bits=8, group_size=128, symmetric=False)
+        scheme = quantization.QuantizationScheme(targets=["Linear"], weights=weights)
+    else:
+        scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     modules = {name: m for name, m in model.named_modules() if hasattr(m, "weight_scale")}
@@ -168,7 +172,7 @@ def main(source: Path, out: Path) -> None:
     for preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"):
         folder = out / f"compressed_{preset.lower()}"
         keep(folder, export_compressed(source, folder, preset))
-    for preset in ("W4A16", "W4A16_ASYM", "W8A16"):
+    for preset in ("W4A16", "W4A16_ASYM", "W8A16", "W8A16_ASYM"):
         folder = out / f"compressed_{preset.lower()}"
         keep(folder, export_integers(source, folder, preset))
     for name, config in modelopt_configs().items():

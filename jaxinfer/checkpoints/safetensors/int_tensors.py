@@ -1,4 +1,4 @@
-"""Matrices of (code - zero point) * scale, which become ggml's blocks as they are read.
+"""Matrices of (code - zero point) * scale, which become blocks of 32 as they are read.
 
 Codes and zero points are packed into int32 words, from the lowest bits. With N outputs, K inputs,
 G groups and c codes to a word, the files hold:
@@ -19,7 +19,7 @@ from jaxinfer.checkpoints.tensors import CompositeTensor, StoredTensor, row_piec
 from jaxinfer.checkpoints.windows import Arrays, array_types, covering, length, shifted
 from jaxinfer.layers.formats import block_of
 
-_BLOCK = block_of("q4_0", "q4_1", "q8_0")[1]
+_BLOCK = block_of("q4_0", "q4_1", "q8_0", "q8_z")[1]
 _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # Of a word's eight outputs, in order.
 
 
@@ -47,7 +47,7 @@ class IntTensor(CompositeTensor):
             return None
         if self.scheme.bits == 4:
             return "q4_0" if self.scheme.symmetric else "q4_1"
-        return "q8_0" if self.scheme.symmetric else None  # Code minus zero point needs 9 bits.
+        return "q8_0" if self.scheme.symmetric else "q8_z"
 
     @property
     def parts(self) -> tuple[StoredTensor, ...]:
@@ -76,7 +76,7 @@ class IntTensor(CompositeTensor):
         size = heads.dtype.itemsize
         for piece, codes in self._codes(rows, order[columns] if self.is_sorted else columns):
             _runs(blocks[piece, :, :size])[:] = heads[piece].take(groups, axis=1)
-            _runs(blocks[piece, :, size:])[:] = _as_ggml(codes, self.scheme.bits)
+            _runs(blocks[piece, :, size:])[:] = _tails(codes, self.encoding)
         return (blocks.reshape(len(blocks), -1),)
 
     def values_in(self, rows: slice, columns: slice) -> np.ndarray:
@@ -99,16 +99,20 @@ class IntTensor(CompositeTensor):
         return self._group % _BLOCK == 0 or self._group >= self.shape[1]
 
     def _heads(self, rows: slice) -> np.ndarray:
-        """[rows, G] of the bytes that begin a block: a float16 scale, and for q4_1 a minimum."""
-        scales, zeros = self._scales_and_zeros(rows)
-        heads = np.empty((*scales.shape, 1 if self.scheme.symmetric else 2), np.float16)
+        """[rows, G] of the bytes that begin a block: a float16 scale, and any zero point.
+
+        q4_1 holds a zero point as a float16 minimum, and q8_z as it is.
+        """
+        (scales, zeros), has_minimum = self._scales_and_zeros(rows), self.encoding == "q4_1"
+        heads = np.empty((*scales.shape, 1 + has_minimum), np.float16)
         with np.errstate(over="ignore", invalid="ignore"):
             heads[..., 0] = scales
-            if not self.scheme.symmetric:
+            if has_minimum:
                 heads[..., 1] = -(zeros * heads[..., 0].astype(np.float32))
         if not np.isfinite(heads).all():
             raise self.scales.fault("holds a scale that is too large for float16")
-        return _runs(heads.view(np.uint8))
+        data = heads.view(np.uint8)
+        return _runs(np.dstack([data, zeros]) if self.encoding == "q8_z" else data)
 
     def _scales_and_zeros(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         """float32 and uint8 [rows, G]"""
@@ -180,12 +184,13 @@ def _along_rows(words: np.ndarray, bits: int) -> np.ndarray:
     return pairs.view(np.uint8)
 
 
-def _as_ggml(codes: np.ndarray, bits: int) -> np.ndarray:
+def _tails(codes: np.ndarray, encoding: str) -> np.ndarray:
     """[n, k] -> [n, blocks] of the bytes that end a block."""
     if spare := -codes.shape[1] % _BLOCK:
         codes = np.pad(codes, ((0, 0), (0, spare)))
-    if bits == 8:
-        return _runs((codes ^ 128).reshape(len(codes), -1, _BLOCK))
+    if encoding in ("q8_0", "q8_z"):
+        codes = codes ^ 128 if encoding == "q8_0" else np.ascontiguousarray(codes)
+        return _runs(codes.reshape(len(codes), -1, _BLOCK))
     # Byte j has codes j and j + 16. NumPy is far faster on one long run than on many short ones,
     # so every code is paired with its 16th neighbour, and half of the pairs are dropped.
     flat = np.ascontiguousarray(codes).reshape(-1).view(np.uint64)

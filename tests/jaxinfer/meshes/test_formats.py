@@ -54,6 +54,7 @@ def test_gguf(types, check, tmp_path):
         ("qwen3_moe", Scheme("gptq", symmetric=False, act_order=True), "ep=2,tp=2"),
         pytest.param("qwen3_moe", Scheme("awq", symmetric=False), "tp=4", marks=THOROUGH),
         pytest.param("qwen3_5", Scheme("compressed", 8, act_order=True), "tp=4", marks=THOROUGH),
+        pytest.param("qwen3_moe", Scheme("compressed", 8, 64, False), "tp=4", marks=THOROUGH),
         pytest.param("nemotron_h", Scheme("gptq", act_order=True), "tp=3", marks=THOROUGH),
     ],
     ids=str,

@@ -53,10 +53,14 @@ def refused(*parts):
 
 
 def decoded(tensor, *window):
-    """By the gguf package, from the arrays that the device gets."""
+    """From the arrays that the device gets: by the gguf package, or as the docs describe q8_z."""
     (array,) = tensor.read_window(*(window or tensor.whole))
     if not tensor.packed_as:
         return array
+    if tensor.packed_as == "q8_z":
+        blocks = array.view([("scale", "<f2", 1), ("zero", "u1", 1), ("codes", "u1", 32)])
+        steps = blocks["codes"].astype(np.float32) - blocks["zero"]
+        return (steps * blocks["scale"]).reshape(len(array), -1)
     return gguf.dequantize(array, gguf.GGMLQuantizationType[tensor.packed_as.upper()])
 
 
@@ -81,9 +85,8 @@ def assert_holds(checkpoint, want, encoding):
 
 
 def encoding_of(scheme):
-    encodings = {(4, True): "q4_0", (4, False): "q4_1", (8, True): "q8_0"}
-    packed = scheme.group != 16 and encodings.get((scheme.bits, scheme.symmetric))
-    return packed or "float32"
+    encodings = {(4, True): "q4_0", (4, False): "q4_1", (8, True): "q8_0", (8, False): "q8_z"}
+    return "float32" if scheme.group == 16 else encodings[scheme.bits, scheme.symmetric]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,7 @@ def encoding_of(scheme):
         Scheme("awq", 4, 128, symmetric=False),
         Scheme("gptq", 4, 96),  # The last group is short.
         Scheme("gptq", 8, -1),
+        Scheme("gptq", 8, 96, symmetric=False),
         Scheme("gptq", 4, 64, symmetric=False, act_order=True),
         Scheme("gptq_v2", 8, 32, act_order=True),
         Scheme("gptq_v2", 4, 16, act_order=True),
@@ -138,6 +142,9 @@ def test_what_a_publishers_code_packed_has_the_values_that_it_unpacks(exports, p
         (Scheme("compressed", 4, symmetric=False), ml_dtypes.bfloat16, -40, 15 / 2048),
         (Scheme("compressed", 4, symmetric=False), np.float32, -40, 30 / 2048),
         (Scheme("compressed", 8), np.float32, -40, 128 / 2048),
+        (Scheme("compressed", 8, symmetric=False), np.float16, -24, 0),
+        (Scheme("compressed", 8, symmetric=False), ml_dtypes.bfloat16, -17, 0),
+        (Scheme("compressed", 8, symmetric=False), np.float32, -40, 255 / 2048),
     ],
     ids=str,
 )
@@ -146,11 +153,13 @@ def test_rounding_to_float16_is_within_the_documented_bounds(written, scheme, dt
     scales = (2 ** random.uniform(least, 4, (64, 8)) * random.choice([-1, 1], (64, 8))).astype(
         dtype
     )
-    zeros = None if scheme.symmetric else random.integers(-(2**31), 2**31, (8, 8), np.int32)
+    words = (2 * scheme.bits, 8)
+    zeros = None if scheme.symmetric else random.integers(-(2**31), 2**31, words, np.int32)
     folder = written(scheme, weight_scale=scales, weight_zero_point=zeros)
     tensor = open_checkpoint(folder).tensors[KEYS]
     sizes = abs(scales.astype(float)).repeat(32, axis=1)
-    floor = 0 if least > -40 else 2.0**-18 if scheme.bits == 8 else 2.0**-21
+    floors = {"q4_1": 2.0**-21, "q8_0": 2.0**-18, "q8_z": 2.0**-17}
+    floor = 0 if least > -40 else floors[tensor.encoding]
     allowed = steps * sizes + floor * (sizes < 2.0**-14)
     assert (abs(decoded(tensor).astype(float) - tensor.read()) <= allowed).all()
 

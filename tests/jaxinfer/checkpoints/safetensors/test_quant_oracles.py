@@ -59,6 +59,7 @@ def exports(tmp_path_factory):
         ("compressed_nvfp4", {"nvfp4"}, None, 2),
         ("compressed_w4a16", {"q4_0"}, None, 0),
         ("compressed_w8a16", {"q8_0"}, None, 0),
+        ("compressed_w8a16_asym", {"q8_z"}, None, 0),
     ],
 )
 def test_an_export_decodes_as_in_its_own_package(
