@@ -44,13 +44,15 @@ def convert(
             model_object(source.config)  # These refuse now what would fail after the download.
             defaults_of(source)
             files = _tokenizer_files(source)
-            source = with_weights(source, chosen.revision)
             from jaxinfer.conversion.tensors import (
                 with_checked_head,
                 with_checked_tower,
                 write_tensors,
             )
+            from jaxinfer.planning.stored import stored_model
 
+            stored_model(source.config, None, source)  # It refuses missing and misshapen tensors.
+            source = with_weights(source, chosen.revision)
             source = with_checked_tower(with_checked_head(source))
             entries = write_tensors(folder, source, chosen.quant, progress)
             write_description(folder, source, files, entries)

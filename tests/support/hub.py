@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.fetched, self.requests, self.ranged_bytes = {}, set(), [], 0
+        self.spans = []  # The first byte and the length of each range that was asked for.
 
     def offer(self, folder):
         self.files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
@@ -77,6 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         part = data[first : last + 1]
         self.server.ranged_bytes += len(part)
+        self.server.spans.append((first, len(part)))
         if self.server.ranges in ("ignored", "unsized"):
             self.reply(200, data)
         elif self.server.ranges == "refused" or not part:

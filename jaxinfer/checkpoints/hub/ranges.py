@@ -6,7 +6,7 @@ What is read is kept beside the repository's snapshots, by commit, so it serves 
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,19 +77,39 @@ class _HubFile(io.RawIOBase):
 def read_range(url: str, start: int, count: int) -> tuple[int, bytes]:
     """If a mirror ignores the range, refuses it or sends another, the file is read up to it."""
     try:
-        return _get(url, start, count, {"Range": f"bytes={start}-{start + count - 1}"})
+        return _get(url, start, count, _range(start, count))
     except (errors.HfHubHTTPError, ValueError):
         return _get(url, start, count, {})
 
 
-def _get(url: str, start: int, count: int, headers: dict[str, str]) -> tuple[int, bytes]:
-    with http_stream_backoff(
+def read_range_alone(url: str, start: int, count: int) -> bytes | None:
+    """For bytes that lie among weights. None if the server will not send them without those."""
+    with suppress(errors.HfHubHTTPError, ValueError), _stream(url, _range(start, count)) as reply:
+        if reply.status_code == 206 and _extent(reply)[0] == start:
+            data = bytearray()
+            for chunk in reply.iter_bytes():  # To its end, so that the connection serves again.
+                if len(data := data + chunk) > count:
+                    break
+            return bytes(data[:count]) if len(data) >= count else None
+    return None
+
+
+def _range(start: int, count: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{start + count - 1}"}
+
+
+def _stream(url: str, headers: dict[str, str]) -> AbstractContextManager[Any]:
+    return http_stream_backoff(
         "GET",
         url,
         headers=build_hf_headers() | {"Accept-Encoding": "identity"} | headers,
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
         max_retries=_RETRIES,
-    ) as response:
+    )
+
+
+def _get(url: str, start: int, count: int, headers: dict[str, str]) -> tuple[int, bytes]:
+    with _stream(url, headers) as response:
         hf_raise_for_status(response)
         position, size = _extent(response)
         if size is None:

@@ -6,15 +6,16 @@ cache's ref, which tells an offline start what commit to open, moves only when w
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.file_download import hf_hub_download, repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
@@ -31,6 +32,7 @@ from jaxinfer.checkpoints.hub.errors import (
 from jaxinfer.checkpoints.safetensors.layouts import LAYOUTS, TOKENIZER_FILES
 from jaxinfer.checkpoints.safetensors.quant_config import MODELOPT_FILE
 from jaxinfer.checkpoints.sentence_transformers import MODEL_FILE, TRANSFORMER_FILE
+from jaxinfer.checkpoints.tensors import StoredTensor
 from jaxinfer.files import open_file, write_atomically
 
 _LAYOUT_FILES = [name for layout in LAYOUTS for name in (layout.config, layout.index)]
@@ -38,7 +40,7 @@ _OPTIONAL_FILES = ["generation_config.json", MODELOPT_FILE, *TOKENIZER_FILES]
 _NOTED_FILES = [*_OPTIONAL_FILES, MODEL_FILE, TRANSFORMER_FILE]  # If they cannot be had.
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 _COMMIT = re.compile(r"\w[\w.-]*", re.ASCII)  # It names a folder. Not every mirror gives a hash.
-_PARALLEL_REQUESTS = 4
+_PARALLEL_REQUESTS, _PARALLEL_RANGES = 4, 8
 _UNLISTED = "the hub lists no files; name a GGUF file in full, as owner/name:FILE.gguf"
 
 
@@ -124,6 +126,24 @@ class Repository:
             return open_file(path)
         file = path.relative_to(self.folder).as_posix()
         return hub_ranges.open_remote(path, self._headers / file, partial(self._read_range, file))
+
+    def read_small_tensors(self, tensors: Sequence[StoredTensor]) -> dict[str, np.ndarray] | None:
+        """Plain tensors by name, with a request for each. None if the hub will not serve ranges."""
+
+        def read(tensor: StoredTensor) -> bytes | None:
+            file = tensor.path.relative_to(self.folder).as_posix()
+            with self._url_of(file) as url:
+                return hub_ranges.read_range_alone(url, tensor.offset, tensor.nbytes)
+
+        values, pool = {}, ThreadPoolExecutor(_PARALLEL_RANGES)
+        try:
+            for tensor, data in zip(tensors, pool.map(read, tensors), strict=True):
+                if data is None:
+                    return None
+                values[tensor.name] = np.frombuffer(data, tensor.dtype).reshape(tensor.shape)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return values
 
     @cached_property
     def listing(self) -> list[str]:
@@ -256,11 +276,16 @@ class Repository:
                 raise ValueError(f"the hub sent it from another commit than {self._commit}")
 
     def _read_range(self, file: str, start: int, count: int) -> tuple[int, bytes]:
+        with self._url_of(file) as url:
+            return hub_ranges.read_range(url, start, count)
+
+    @contextmanager
+    def _url_of(self, file: str) -> Iterator[str]:
+        """A failure inside the block becomes one line that names the file."""
         with one_line_errors(self.name, self._revision, file):
             if self._failure is not None:
                 raise self._failure
-            url = hf_hub_url(self.name, file, revision=self._url_revision)
-            return hub_ranges.read_range(url, start, count)
+            yield hf_hub_url(self.name, file, revision=self._url_revision)
 
     def _read_ref(self) -> str | None:
         with suppress(OSError, UnicodeError):

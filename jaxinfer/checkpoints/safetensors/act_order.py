@@ -7,8 +7,9 @@ the rows of its gate and up matrices are put in that order instead.
 A matrix that is not named here keeps its columns, and so is expanded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -30,6 +31,7 @@ _TOGETHER = (
     *((f"fc{number}_latent_proj",) for number in (1, 2)),
 )
 _SIBLINGS = {f"{leaf}.weight": leaves for leaves in _TOGETHER for leaf in leaves}
+_MOST_FETCHED = 512  # Each is a request to the hub. A dense model of 80 layers needs 480.
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,7 @@ class _Order(StoredTensor):
         return tuple(one.groups for each in self.sharing for one in each if one.groups)
 
     def read(self) -> np.ndarray:
-        orders = [first.column_order() for first, *_ in self.sharing]
-        for order, (first, *others) in zip(orders, self.sharing, strict=True):
-            for other in others:
-                if not np.array_equal(other.column_order(), order):
-                    raise other.fault(
-                        f"has another act-order than {first.name!r}, which is not supported, "
-                        "because one product computes both"
-                    )
-        return np.concatenate(orders).astype(self.dtype)
+        return np.concatenate([_shared_order(each) for each in self.sharing]).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -100,6 +94,45 @@ def sort_columns(tensors: Tensors) -> Tensors:
                 names = (f"{module}{sibling}.weight" for sibling in _SIBLINGS[leaf])
                 tensors |= _sorted({n: tensors[n] for n in names if n in tensors})
     return tensors
+
+
+def check_orders(
+    tensors: Mapping[str, StoredTensor],
+    fetch: Callable[[Sequence[StoredTensor]], Mapping[str, np.ndarray] | None],
+) -> bool:
+    """Refuses now what reading the orders would, from the few small tensors that `fetch` gets.
+
+    A MoE has too many, so every layer's first expert comes before any layer's second, and the
+    rest wait for loading. If `fetch` gives None, they all do, and this returns False.
+    """
+    orders = {id(one): one for one in tensors.values() if isinstance(one, _Order)}.values()
+    by_expert = chain.from_iterable(zip_longest(*(order.sharing for order in orders)))
+    chosen: list[tuple[IntTensor, ...]] = []
+    wanted: list[StoredTensor] = []
+    for matrices in filter(None, by_expert):
+        if len(wanted) + len(matrices) > _MOST_FETCHED:
+            break
+        chosen.append(matrices)
+        wanted += [one.groups for one in matrices if one.groups]
+    if (fetched := fetch(wanted)) is None:
+        return False
+    for matrices in chosen:
+        _shared_order(matrices, fetched)
+    return True
+
+
+def _shared_order(
+    matrices: Sequence[IntTensor], fetched: Mapping[str, np.ndarray] | None = None
+) -> np.ndarray:
+    first, *others = matrices
+    order = first.column_order(fetched)
+    for other in others:
+        if not np.array_equal(other.column_order(fetched), order):
+            raise other.fault(
+                f"has another act-order than {first.name!r}, which is not supported, "
+                "because one product computes both"
+            )
+    return order
 
 
 def _is_sortable(tensor: StoredTensor) -> bool:

@@ -12,7 +12,7 @@ from jaxinfer.checkpoints import mtp
 from jaxinfer.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint, StoredTower, with_orders_of
 from jaxinfer.checkpoints.hf_config import family_of, parse_config, text_settings
 from jaxinfer.checkpoints.kv_scales import has_kv_scales, settle_kv_scales, without_kv_scales
-from jaxinfer.checkpoints.safetensors.act_order import sort_columns
+from jaxinfer.checkpoints.safetensors.act_order import check_orders, sort_columns
 from jaxinfer.checkpoints.safetensors.experts import Tensors, as_packed
 from jaxinfer.checkpoints.safetensors.layer_tensors import layer_tensors
 from jaxinfer.checkpoints.safetensors.layouts import Layout
@@ -67,6 +67,13 @@ def open_safetensors(
     generation = read_optional_json(generation_file)
     eos_ids = _eos_ids(raw, config_file) | _eos_ids(text, config_file)
     eos_ids |= _eos_ids(generation, generation_file)
+    if weights and repository and quant.integers and not layout.has_weights_in(folder):
+        headers = open_safetensors(model, source, folder, layout, False, False, repository)
+        if not check_orders(headers.tensors, repository.read_small_tensors):
+            logger.warning(
+                "%s: the hub did not serve ranges, so act-order is checked after the download",
+                model,
+            )
 
     family = family_of(raw, config_file)
     naming, drafting = family.names, tuple(family.head.names.roots if family.head else ())

@@ -9,7 +9,7 @@ G groups and c codes to a word, the files hold:
     compressed-tensors  [N, K / c]  [N / c, G]   [N, G]
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,12 +53,13 @@ class IntTensor(CompositeTensor):
     def parts(self) -> tuple[StoredTensor, ...]:
         return tuple(part for part in (self.codes, self.scales, self.zeros, self.groups) if part)
 
-    def column_order(self) -> np.ndarray:
-        """The columns, group by group."""
+    def column_order(self, fetched: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
+        """The columns, group by group. `fetched` has `groups` by name, if its file is not here."""
         columns = np.arange(self.shape[1])
         if self.groups is None:
             return columns
-        groups, plain = self.groups.read(), columns // self._group
+        groups = self.groups.read() if fetched is None else fetched[self.groups.name]
+        plain = columns // self._group
         if (groups == -1).all():  # compressed-tensors' mark for an order that was never set.
             return columns
         order = np.argsort(groups, kind="stable")
