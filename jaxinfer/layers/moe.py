@@ -124,8 +124,7 @@ class Moe(nnx.Module):
             after=after,
             orders=None if self.order is None else self.order.of_experts(),
             sets=sets,
-            target=compute.target,
-            prefill=compute.prefill,
+            **compute.for_matmul,
         )
         if self.widen is None:
             return mixed

@@ -31,11 +31,11 @@ def obstacle(model: StoredModel, weights: WeightLayout) -> str | None:
         (spec, run.packing.held)
         for spec, runs in weights.pieces.items()
         for run in runs
-        if isinstance(run, Run) and run in own and not spec.experts
+        if isinstance(run, Run) and run in own
         if spec.name.startswith("model.layers.") and run.packing.held in fp8.FORMATS
     ]
     if not found:
-        return "no layer has FP8 weights outside its experts"
+        return "no layer has FP8 weights"
     blocked = [spec for spec, format in found if format == "fp8_block"]
     if blocked and model.fp8_activations != "block":
         return "the checkpoint does not declare FP8 activations with blocks of 128 inputs"
@@ -50,6 +50,6 @@ def _keeps_blocks(spec: WeightSpec) -> bool:
         return part is None or part.ranks == 1 or part.is_aligned(unit)
 
     rows, columns = fp8.BLOCK
-    whole_rows = all(outputs % rows == 0 for outputs, _ in spec.shapes)
+    whole_rows = all(outputs // (spec.experts or 1) % rows == 0 for outputs, _ in spec.shapes)
     shards = [is_aligned(spec.columns, columns), *(is_aligned(part, rows) for part in spec.rows)]
     return whole_rows and all(shards)

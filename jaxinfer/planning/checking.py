@@ -116,6 +116,7 @@ def _samples_for(sizing: Sizing) -> Iterator[samples.Sample]:
         yield samples.many_rows("q4_k", True)
         if weights.config.fp8_activations:
             yield from (samples.fp8_rows(format) for format in formats if format in fp8.FORMATS)
+            yield from (samples.experts(one, True, True) for one in grouped if one in fp8.FORMATS)
         for shape in shapes:
             if isinstance(shape, AttentionShape) and not shape.window:
                 yield samples.many_sequences(shape.head_dim, kv_dtype, shape.sinks)

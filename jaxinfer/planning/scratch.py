@@ -1,5 +1,7 @@
 """An estimate of a step's temporaries, in bytes. XLA knows them only once it has compiled."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
 from jaxinfer.engine.runner import PAGE_SIZE
@@ -99,8 +101,9 @@ def _block_bytes(block: BlockShape, config: ModelConfig, setup: Setup) -> int:
     decoding = _PRODUCT_SPLITS * floats + _attention_partials(block, setup)
     total = 4 * max(prefilled * floats, control.decode_rows * decoding)
     if isinstance(block.mlp, MoeShape):
+        reading = dataclasses.replace(setup.for_prefill, fp8_rows=config.fp8_activations)
         total += max(
-            _tile_bytes(block.mlp, config.hidden_size, prefilled, setup.for_prefill),
+            _tile_bytes(block.mlp, config.hidden_size, prefilled, reading),
             _tile_bytes(block.mlp, config.hidden_size, control.decode_rows, compute),
         )
     if isinstance(mixer := block.mixer, AttentionShape) and mixer.window:  # Each row's copy of it.
@@ -146,9 +149,11 @@ def _mlp_floats(shape: MlpShape | MoeShape | None, compute: Compute) -> int:
 def _tile_bytes(shape: MoeShape, hidden: int, tokens: int, compute: Compute) -> int:
     """Tiles hold their inputs and inner rows in the dtype, and their results in float32."""
     assignments, width = tokens * shape.chosen, shape.latent_size or hidden
-    rows = tile_rows(assignments, shape.experts, compute.target, compute.prefill)
+    fp8 = bool(compute.fp8_rows)
+    rows = tile_rows(assignments, shape.experts, compute.target, compute.prefill, fp8)
     # The reference holds the inner rows of one tile at a time.
     inner = shape.size if choose_matmul(compute.target).kernel else 0
     row = jnp.dtype(compute.dtype).itemsize * (width + inner) + 4 * width
+    row += 2 * inner * fp8  # The inner rows' codes and scales.
     row += 8 * inner if shape.glu else 0  # Its gate and up are separate products.
     return most_tiles(assignments, shape.experts, rows) * rows * row

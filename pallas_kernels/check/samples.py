@@ -70,6 +70,7 @@ def samples(every: bool = False) -> Iterator[Sample]:
         many_rows(format, gated) for format in ("bfloat16", "q4_k") for gated in (False, True)
     )
     yield from map(fp8_rows, fp8.FORMATS)
+    yield from (experts(format, True, rounds=True) for format in fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
     yield from (shared_expert(), norm(), mixing_norm(), sampling())
     yield from map(segment_attention, segments.HEAD_SIZES)
@@ -91,6 +92,10 @@ def _rows(x: jax.Array, count: int, target: Target) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def random_weight(seed: int, shape: tuple[int, int], format: str, target: Target) -> ops.Matrix:
     arrays = ops.random_encoded(jax.random.key(seed, impl="rbg"), format, shape)
+    if format == "fp8_block":  # FP8 rows need scales that are constant over a checkpoint's blocks.
+        (codes, scales), (height, width) = arrays, fp8.BLOCK
+        down, across = height * len(scales) // shape[0], width * scales.shape[1] // shape[1]
+        arrays = codes, scales[::down, ::across].repeat(down, 0).repeat(across, 1)
     if format in ENCODINGS:
         return ops.repack(format, arrays, shape, target)
     return ops.pack(arrays[0], format, target)
@@ -169,27 +174,26 @@ def many_rows(format: str, gated: bool) -> Sample:
     return _sample(name, "matmul", True, pages, inputs, run)
 
 
+def _scheme(format: str, target: Target) -> fp8.Scheme | None:
+    """Off Hopper, rows stay in bfloat16."""
+    return ("block" if format == "fp8_block" else "token") if target.is_hopper else None
+
+
 def fp8_rows(format: str) -> Sample:
-    """Off Hopper, its rows stay in bfloat16."""
-    pages, shape, (height, width) = 20, (4096, 768), fp8.BLOCK
-    scheme: fp8.Scheme = "block" if format == "fp8_block" else "token"
+    pages, shape = 20, (4096, 768)
 
     def inputs(target: Target) -> tuple[Any, ...]:
-        codes, scales = ops.random_encoded(jax.random.key(0, impl="rbg"), format, shape)
-        if scheme == "block":
-            down, across = height * len(scales) // shape[0], width * scales.shape[1] // shape[1]
-            scales = scales[::down, ::across].repeat(down, 0).repeat(across, 1)
         x = _normal(0, pages * PAGE_SIZE, shape[1], dtype=jnp.bfloat16)
-        return x, ops.repack(format, (codes, scales), shape, target)
+        return x, random_weight(0, shape, format, target)
 
     def run(target: Target, count: int, x: jax.Array, weight: ops.Weight) -> jax.Array:
-        how = {"target": target, "prefill": True, "fp8_rows": scheme if target.is_hopper else None}
+        how = {"target": target, "prefill": True, "fp8_rows": _scheme(format, target)}
         return ops.matmul(x[: count * PAGE_SIZE], weight, **how).reshape(count, -1)
 
     return _sample(f"matmul {format}, FP8 rows", "matmul", True, pages, inputs, run)
 
 
-def experts(format: str, prefill: bool) -> Sample:
+def experts(format: str, prefill: bool, rounds: bool = False) -> Sample:
     width, sequences = (PAGE_SIZE, 4) if prefill else (1, 12)
 
     def inputs(target: Target) -> tuple[Any, ...]:
@@ -201,10 +205,12 @@ def experts(format: str, prefill: bool) -> Sample:
     def run(target: Target, count: int, x: jax.Array, *arrays: Any) -> jax.Array:
         (ids, shares, gate, up, down), tokens = arrays, count * width
         arrays = (_rows(x, tokens, target), ids[:tokens], shares[:tokens], (gate, up), down)
-        out = ops.total(ops.mix_experts(*arrays, target=target, prefill=prefill))
+        scheme = _scheme(format, target) if rounds else None
+        out = ops.total(ops.mix_experts(*arrays, target=target, prefill=prefill, fp8_rows=scheme))
         return out[:tokens].reshape(count, -1)
 
-    return _sample(f"experts {format}", "matmul", prefill, sequences, inputs, run)
+    name = f"experts {format}" + ", FP8 rows" * rounds
+    return _sample(name, "matmul", prefill, sequences, inputs, run)
 
 
 def _pool_pages(count: int) -> int:

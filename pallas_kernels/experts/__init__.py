@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.arrays import spread
+from pallas_kernels.arrays import pad_to, round_up, spread
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.dispatch import dispatch, in_order, tile_rows
+from pallas_kernels.experts.dispatch import dispatch, in_order, sources, tile_rows
 from pallas_kernels.experts.glu import BiasedGlu
-from pallas_kernels.matmul import choose_matmul, matmul
+from pallas_kernels.matmul import choose_matmul, fp8, matmul
 from pallas_kernels.native import ops as native
 from pallas_kernels.partials import Mixture, Partials
 from pallas_kernels.routing import Routing, can_route_beside
@@ -17,7 +17,7 @@ from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN, Dense, Experts, Matrix, Packed, Weight, stack
 
 
-@functools.partial(jax.jit, static_argnames=("sets", "target", "prefill"))
+@functools.partial(jax.jit, static_argnames=("sets", "target", "prefill", "fp8_rows"))
 def mix_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -33,6 +33,7 @@ def mix_experts(
     sets: int = 1,
     target: Target,
     prefill: bool,
+    fp8_rows: fp8.Scheme | None = None,
 ) -> Partials:
     """The sum of each token's experts times their shares, in the order given: [M, N].
 
@@ -46,15 +47,14 @@ def mix_experts(
                  fetched while that kernel runs.
     orders       [E, K]: for each expert, the input that each column of `first` takes
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
+    fp8_rows     for whole pages, as for `matmul`, if all of an expert's matrices are FP8
     """
     if choose_matmul(target).native:
         out = native.through_experts(x, ids, first, glu, down, inner_places, orders)
         out, places = out.reshape(ids.size, -1), _in_turn(ids)
     else:
-        weights = (first, glu, down, inner_places, orders)
-        out, places = _in_tiles(
-            x, ids, *weights, after if len(ids) == 1 else None, sets, target, prefill
-        )
+        weights, after = (first, glu, down, inner_places, orders), after if len(ids) == 1 else None
+        out, places = _in_tiles(x, ids, *weights, after, sets, target, prefill, fp8_rows)
     shape = len(x), down.shape[0]
     if glu is None and sets == 1:
         return Mixture(out, None if len(ids) == 1 else places, shares, shared, shape)
@@ -113,26 +113,35 @@ def _in_tiles(
     sets: int,
     target: Target,
     prefill: bool,
+    scheme: fp8.Scheme | None,
 ) -> tuple[jax.Array, jax.Array]:
     """float32 [R, N or more], and the row of each of `ids`."""
-    rows = tile_rows(ids.size, sets * down.count, target, prefill)
-    on_kernel = choose_matmul(target).kernel
+    scheme = scheme if fp8.takes([one.matrices for one in (*first, down)]) else None
+    rows = tile_rows(ids.size, sets * down.count, target, prefill, bool(scheme))
+    on_kernel, scales = choose_matmul(target).kernel, None
+    if scheme and on_kernel:  # Once for a token, and not in each of its experts' tiles.
+        from pallas_kernels.matmul.persistent.fp8_rows import quantise
+
+        x, scales = quantise(pad_to(x, round_up(x.shape[1], ALIGN)), scheme, target)
     gather = sets > 1 and not on_kernel  # The reference needs unused tiles last.
     tiles, owners, places = dispatch(x, ids, down.count, rows, target, gather, sets > 1)
     if orders is not None:
         tiles = in_order(tiles, orders[owners], rows)
     if not on_kernel:
         weights = (first, glu, down, inner_places)
-        out = reference.through_experts(tiles, *weights, owners, rows, prefill)
-    else:
-        from pallas_kernels.matmul.kernel import grouped_matmul
+        return reference.through_experts(tiles, *weights, owners, rows, prefill, scheme), places
+    from pallas_kernels.matmul.kernel import grouped_matmul
 
-        if glu is None:
-            inner = grouped_matmul(tiles, first, owners, rows, True, target, None, after, prefill)
-        else:
-            gate, up = (grouped_matmul(tiles, (one,), owners, rows, False, target) for one in first)
-            inner = glu(gate, up, jnp.repeat(owners, rows)).astype(x.dtype)
-        if inner_places is not None:
-            inner = spread(inner[:, : first[0].shape[0]], inner_places)
-        out = grouped_matmul(inner, (down,), owners, rows, False, target, after=inner)
-    return out, places
+    if scales is not None:
+        scales = scales.at[:, sources(places, len(tiles))].get(mode="clip")
+    multiply = functools.partial(grouped_matmul, target=target, fp8_rows=scheme)
+    if glu is None:
+        inner = multiply(
+            tiles, first, owners, rows, True, after=after, prefill=prefill, scales=scales
+        )
+    else:
+        gate, up = (multiply(tiles, (one,), owners, rows, False, scales=scales) for one in first)
+        inner = glu(gate, up, jnp.repeat(owners, rows)).astype(jnp.bfloat16)
+    if inner_places is not None:
+        inner = spread(inner[:, : first[0].shape[0]], inner_places)
+    return multiply(inner, (down,), owners, rows, False, after=inner), places

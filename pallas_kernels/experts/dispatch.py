@@ -9,13 +9,15 @@ from pallas_kernels.matmul.tiles import grouped_rows
 from pallas_kernels.target import Target
 
 _MOST_COMPARED, _GROUP = 2048, 256  # More ids than the first are compared only within groups.
+_LEAST_FP8_ROWS = 64  # Only the persistent kernel multiplies in FP8, and it has no smaller tile.
 
 
-def tile_rows(assignments: int, experts: int, target: Target, prefill: bool) -> int:
+def tile_rows(assignments: int, experts: int, target: Target, prefill: bool, fp8: bool) -> int:
     if not choose_matmul(target).kernel:
         # XLA's bits may follow the tile's shape, so it is fixed.
         return 32 if prefill else 2
-    return grouped_rows(1.5 * assignments / experts, target)  # Experts are not equally popular.
+    wanted = 1.5 * assignments / experts  # Experts are not equally popular.
+    return grouped_rows(max(wanted, _LEAST_FP8_ROWS * fp8), target)
 
 
 def most_tiles(assignments: int, experts: int, rows: int) -> int:
@@ -54,14 +56,18 @@ def dispatch(
     if some_absent:
         places = jnp.where(flat < 0, len(tile) * rows + order, places)
     owners = jnp.where(tile < ends[-1], (ends <= tile[:, None]).sum(axis=1), -1)
+    places = places.reshape(ids.shape)
     if choose_matmul(target).kernel:
         from pallas_kernels.experts.kernel import scatter
 
-        places = places.reshape(ids.shape)
         return scatter(x, places, len(tile) * rows, target), owners, places
-    sources = jnp.zeros(len(tile) * rows, jnp.int32)
-    sources = sources.at[places].set(order // chosen, mode="drop", unique_indices=True)
-    return x.at[sources].get(mode="clip"), owners, places.reshape(ids.shape)
+    return x.at[sources(places, len(tile) * rows)].get(mode="clip"), owners, places
+
+
+def sources(places: jax.Array, rows: int) -> jax.Array:
+    """The token in each of the tiles' rows, or 0 in an unused one."""
+    zeros, tokens = jnp.zeros(rows, jnp.int32), jnp.arange(places.size) // places.shape[1]
+    return zeros.at[places.ravel()].set(tokens, mode="drop", unique_indices=True)
 
 
 def _ranks(ids: jax.Array, experts: int) -> tuple[jax.Array, jax.Array]:

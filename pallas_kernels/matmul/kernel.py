@@ -96,15 +96,18 @@ def grouped_matmul(
     tiles: Tiles | None = None,
     after: jax.Array | None = None,
     prefill: bool = False,
+    fp8_rows: Scheme | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
     """Tile t of `rows` rows times expert `owners[t]`: [T * rows, N], with N left padded.
 
     An x of one tile serves as every tile. A tile whose owner is negative is left unwritten.
     `after` may be the result of a matmul that has waited for the owners. The experts are then
-    fetched while that one runs.
+    fetched while that one runs. With `scales`, x has been rounded to FP8 already.
     """
     matrices = tuple(weight.matrices for weight in weights)
-    product = product_of(matrices, activate, rows, experts=len(owners), prefill=prefill)
+    how = {"experts": len(owners), "prefill": prefill, "fp8_rows": fp8_rows}
+    product = product_of(matrices, activate, rows, **how)
     segments, panels = [tuple(map(flattened, matrices))], product.outputs // PANEL
 
     def work(block: Block, segments: list[_Segment], others: list[Ref]) -> None:
@@ -118,7 +121,7 @@ def grouped_matmul(
 
     x, is_lone = pad_to(x, product.inputs), len(x) < rows * len(owners)
     if not (tiles or is_lone) and (schedule := choose_schedule(product, 1, target)):
-        return persistent.multiply(x, segments, owners, product, 1, schedule, target)[0]
+        return persistent.multiply(x, segments, owners, product, 1, schedule, target, scales)[0]
     if (tiles := tiles or choose(product, target)).rows != rows:
         raise ValueError(f"{product.name} has no room for tiles of {rows} rows on {target.kind}")
     return _launch(work, x, segments, (owners, after), product, tiles, target)[0]

@@ -1,5 +1,6 @@
 """FP8 activations in prefill: which checkpoints get them, and that they are the declared ones."""
 
+import functools
 import json
 
 import numpy as np
@@ -12,8 +13,10 @@ from jaxinfer.errors import OptionError
 from jaxinfer.options import Options
 from jaxinfer.planning.plan import estimate_runtime
 from jaxinfer.service import plan_model
+from tests.support.families import oracle, write_family
+from tests.support.family_layouts import quantised, read_folder, write_folder
 from tests.support.packed import fewer_programs
-from tests.support.quantised_checkpoints import LAYOUTS, VOCAB, write_quantised
+from tests.support.quantised_checkpoints import LAYOUTS, VOCAB, fp8, write_quantised
 from tests.support.quantised_oracles import quantise_inputs
 
 PROMPT = np.random.default_rng(0).integers(0, VOCAB, 24).tolist()
@@ -101,13 +104,36 @@ def test_logits_are_those_of_compressed_tensors(tmp_path, layout, changes, prese
 
     written = declaring(tmp_path / "model", layout, **changes)
     plain = written.write_dequantised(tmp_path / "plain")
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
     with torch.no_grad():
-        unrounded = oracle(torch.tensor([PROMPT])).logits[0].numpy()
-        want = quantise_inputs(oracle, preset)(torch.tensor([PROMPT])).logits[0].numpy()
+        unrounded = model(torch.tensor([PROMPT])).logits[0].numpy()
+        want = quantise_inputs(model, preset)(torch.tensor([PROMPT])).logits[0].numpy()
     fewer_programs(monkeypatch, prefill=(1,))
     options = {"dtype": "float32", "kv_dtype": "float32", "max_batch": 1, "max_context": 64}
     with LLM(written.folder, activations="fp8", **options) as llm:
         got = llm.logits(PROMPT)
     # A value that lies between two codes may round either way, so a few rows differ by more.
+    assert np.median(np.abs(got - want)) < 1e-4 < np.median(np.abs(unrounded - want)) / 10
+
+
+@pytest.mark.usefixtures("no_early_compiles")
+def test_experts_round_their_inputs_as_compressed_tensors_does(tmp_path, monkeypatch):
+    """Only they are FP8, so nothing else can bring the logits near."""
+    import torch
+
+    config, tensors = read_folder(write_family(tmp_path / "source", "qwen3_moe", kernels=True))
+    write = functools.partial(fp8, scale="weight_scale_inv", block=(128, 128))
+    stored, exact = quantised(tensors, lambda name: write if ".experts." in name else None)
+    declared = {"quantization_config": LAYOUTS["fp8_block"].config | DYNAMIC}
+    folder = write_folder(tmp_path / "model", config | declared, stored)
+    model = oracle(write_folder(tmp_path / "plain", config, exact), experts_implementation="eager")
+    prompt = [token % config["vocab_size"] for token in PROMPT]
+    with torch.no_grad():
+        unrounded = model(torch.tensor([prompt])).logits[0].numpy()
+        quantise_inputs(model, "FP8_BLOCK", dense=False)
+        want = model(torch.tensor([prompt])).logits[0].numpy()
+    fewer_programs(monkeypatch, prefill=(1,))
+    options = {"dtype": "float32", "kv_dtype": "float32", "max_batch": 1, "max_context": 64}
+    with LLM(folder, activations="fp8", **options) as llm:
+        got = llm.logits(prompt)
     assert np.median(np.abs(got - want)) < 1e-4 < np.median(np.abs(unrounded - want)) / 10

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import HOPPER, Experts, gated_matmul, matmul, repack, stack
+from pallas_kernels import HOPPER, Experts, gated_matmul, matmul, mix_experts, repack, stack, total
 from pallas_kernels.formats.layouts import LAYOUTS
 from pallas_kernels.matmul import decoders, fp8
 from pallas_kernels.matmul.persistent.schedule import Schedule, choose_schedule
@@ -123,6 +123,40 @@ def test_an_fp8_product_is_that_of_the_rounded_rows(format, scheme):
     # Hopper adds a strip's FP8 products with about 13 bits.
     assert error(got[:, :256], rounded_in_numpy(x, scheme) @ values[0]) < 2**-10
     assert error(got[:, 256:], f64(x) @ values[1]) < 1e-5
+
+
+@runs_kernels
+@on_hopper
+@pytest.mark.parametrize(
+    ("format", "scheme", "first"), [("fp8_block", "block", 2), slow_to_interpret("fp8", "token", 1)]
+)
+def test_fp8_experts_round_both_of_their_inputs(format, scheme, first):
+    x = np.array(normal(0, 64, 256, dtype=jnp.bfloat16))
+    x[:, ::128] = 448 * 2.0 ** np.random.default_rng(0).integers(-6, -3, (64, 2))
+    shapes = [(128, 256)] * first + [(256, 128)]
+    each = [[in_blocks(3 * i + e, s, format, FEW) for e in range(3)] for i, s in enumerate(shapes)]
+    *ups, down = (Experts(jax.tree.map(lambda *parts: jnp.stack(parts), *own)) for own in each)
+    ids = (np.arange(64, dtype="i4") % 2 * 2)[:, None]
+    arguments = (x, ids, np.ones((64, 1), "f4"), tuple(ups), down)
+    got = total(run(mix_experts, *arguments, target=FEW, prefill=True, fp8_rows=scheme))
+
+    def in_numpy(first_input, last_input):
+        out = np.zeros((64, 256))
+        for expert in (0, 2):
+            *values, last = (f64(own[expert].dequantize(jnp.float32)).T for own in each)
+            *gate, up = (first_input(x[expert // 2 :: 2], scheme) @ one for one in values)
+            inner = up * (gate[0] / (1 + np.exp(-gate[0])) if gate else np.maximum(up, 0))
+            out[expert // 2 :: 2] = last_input(inner.astype(jnp.bfloat16), scheme) @ last
+        return out
+
+    def kept(values, _):
+        return f64(values)
+
+    def distance(*inputs):  # The median, since a value between two codes may round either way.
+        return np.median(np.abs(f64(got) - in_numpy(*inputs)))
+
+    unrounded = min(distance(kept, rounded_in_numpy), distance(rounded_in_numpy, kept))
+    assert distance(rounded_in_numpy, rounded_in_numpy) < unrounded / 4
 
 
 @pytest.mark.parametrize("format", fp8.FORMATS)

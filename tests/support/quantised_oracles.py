@@ -9,6 +9,7 @@ because both packages patch torch and transformers, which other tests use as ora
 import copy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -183,7 +184,7 @@ if __name__ == "__main__":
     main(*map(Path, sys.argv[1:]))
 
 
-def quantise_inputs(model: torch.nn.Module, preset: str) -> torch.nn.Module:
+def quantise_inputs(model: torch.nn.Module, preset: str, dense: bool = True) -> torch.nn.Module:
     """Makes the layers round their inputs as this preset of compressed-tensors does."""
     from compressed_tensors import quantization
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
@@ -198,7 +199,12 @@ def quantise_inputs(model: torch.nn.Module, preset: str) -> torch.nn.Module:
         scale, zero = compute_dynamic_scales_and_zp(whole, settings, module)
         return fake_quantize(whole, scale, zero, settings)[..., : x.shape[-1]]
 
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
+    def linear(x, weight, plain=torch.nn.functional.linear):
+        return plain(rounded(model, (x,)), weight)
+
+    for name, module in model.model.layers.named_modules():
+        if dense and isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(rounded)
+        elif name.endswith(".experts"):  # Their eager form multiplies by slices of one parameter.
+            module.forward = mock.patch("torch.nn.functional.linear", linear)(module.forward)
     return model

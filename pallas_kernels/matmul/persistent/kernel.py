@@ -57,14 +57,19 @@ def multiply(
     splits: int,
     schedule: Schedule,
     target: Target,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
-    """[splits, len(x), padded outputs]. The last tile of rows may lie partly outside both."""
+    """[splits, len(x), padded outputs]. The last tile of rows may lie partly outside both.
+
+    With `scales`, x is already what `fp8_rows.quantise` gives.
+    """
     rings = [
         Ring(schedule, feeds_for(one, target), bool(product.fp8_rows) and fp8.takes(one))
         for one in segments
     ]
-    scheme = product.fp8_rows if product.quantises else None
-    quantised = fp8_rows.quantise(x, scheme, target) if scheme else None
+    scheme, quantised = product.fp8_rows if product.quantises else None, None
+    if scheme:
+        quantised = fp8_rows.quantise(x, scheme, target) if scales is None else (x, scales)
     operands = [
         Operands(*quantised, one) if quantised and ring.quantised else Operands(x, None, one)
         for ring, one in zip(rings, segments, strict=True)
@@ -73,7 +78,7 @@ def multiply(
     spans = list(itertools.starmap(range, itertools.pairwise(edges)))
     row_tiles, width = -(-len(x) // schedule.rows), schedule.width(product.gated)
     blocks = min(target.processors, row_tiles * splits * product.outputs // width)
-    clusters, dtype = blocks // schedule.cluster, x.dtype if product.activate else jnp.float32
+    clusters, dtype = blocks // schedule.cluster, jnp.bfloat16 if product.activate else jnp.float32
 
     def body(refs: list[Operands], experts: tuple[Ref, Ref], out_ref: Ref, *scratch: Any) -> None:
         if row_tiles == 1:  # No other block reads the same weights.
