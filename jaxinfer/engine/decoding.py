@@ -21,6 +21,7 @@ from jaxinfer.engine.runner import (
     PrefillRow,
     Round,
     Runner,
+    Stepwise,
     Token,
 )
 from jaxinfer.engine.stream import Phase, Stream
@@ -124,21 +125,36 @@ class Decoding:
         return launch
 
     def read(self, launch: Decode | Rounds) -> Iterator[tuple[Stream, list[Token]]]:
-        """Waits for a launch, and gives the new tokens of each stream that has not ended."""
+        """Waits for a launch, and gives the new tokens of each stream that has not ended.
+
+        It waits for a burst's next step only once the caller has dealt with the last.
+        """
+        step = launch.step
+        for steps, gained in self._arriving(launch):
+            if isinstance(launch, Rounds):
+                pairs = zip(step.streams, gained, strict=True)
+                gained = [self._judge(*pair, launch) for pair in pairs]
+                following = launch.next_drafts.result() if launch.next_drafts else []
+                for stream, drafts in zip(launch.masked, following, strict=True):
+                    self.constraints.set_drafts(stream, drafts)
+            for stream, tokens in zip(step.streams, gained, strict=True):
+                stream.unread -= steps * (step.choice.k + 1)
+                if stream.phase is not Phase.ENDED:
+                    yield stream, tokens
+
+    def _arriving(self, launch: Decode | Rounds) -> Iterator[tuple[int, list[Any]]]:
+        """Each part of its result, after the number of steps that made it."""
         step, asked = launch.step, time.perf_counter()
-        pending = launch.tokens if isinstance(launch, Decode) else launch.rounds
-        gained: list[Any] = pending.result()
+        pending: Pending[Any] = launch.tokens if isinstance(launch, Decode) else launch.rounds
+        # Nobody watches a forced reply come.
+        if step.steps > 1 and not step.streams[0].job.forced and isinstance(pending, Stepwise):
+            yield from ((1, part) for part in pending.steps())
+            self._pace.read(asked + pending.launch_seconds(), time.perf_counter(), step.steps)
+            return
+        whole = pending.result()
         if len(step.streams) == 1:
             self._pace.read(asked, time.perf_counter(), step.steps)
-        if isinstance(launch, Rounds):
-            gained = [self._judge(*pair, launch) for pair in zip(step.streams, gained, strict=True)]
-            if launch.next_drafts:
-                for stream, drafts in zip(launch.masked, launch.next_drafts.result(), strict=True):
-                    self.constraints.set_drafts(stream, drafts)
-        for stream, tokens in zip(step.streams, gained, strict=True):
-            stream.unread -= step.steps * (step.choice.k + 1)
-            if stream.phase is not Phase.ENDED:
-                yield stream, tokens
+        yield step.steps, whole
 
     def _force(self, stream: Stream, count: int) -> None:
         """Refills the slot's forced tokens, if a launch of `count` more could run out of them."""

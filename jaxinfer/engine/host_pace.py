@@ -1,6 +1,6 @@
 """Tells whether the host launches a lone stream's steps as fast as the device runs them.
 
-Where it does not, a launch takes several steps, and their tokens arrive together.
+Where it does not, a launch takes several steps.
 """
 
 import statistics
@@ -21,7 +21,7 @@ class HostPace:
         return len(self._loads) > 2 and statistics.median(self._loads) < _MOST_BUSY
 
     def read(self, asked: float, arrived: float, steps: int) -> None:
-        """The host began to wait for a launch's results at `asked`."""
+        """From the last arrival until `asked`, the host was at work."""
         if arrived > self._arrived:
             self._loads.append(steps * (asked - self._arrived) / (arrived - self._arrived))
         self._arrived = arrived

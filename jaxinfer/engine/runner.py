@@ -12,9 +12,9 @@ there, so slots need no clearing. The state cannot be rewound, but prefill can c
 whole page into one of `Limits.snapshots` numbered snapshots.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -134,6 +134,17 @@ class Pending(Protocol[T_co]):
         """Waits for the device. Stays valid whatever is launched in between."""
 
 
+@runtime_checkable
+class Stepwise(Pending[T_co], Protocol[T_co]):
+    """A burst that another thread launches, and whose steps can be read before it has ended."""
+
+    def steps(self) -> Iterator[T_co]:
+        """Waits for each step in turn, and gives the part of `result` that it made."""
+
+    def launch_seconds(self) -> float:
+        """What the launch cost that thread."""
+
+
 class Runner(Protocol):
     @property
     def limits(self) -> Limits: ...
@@ -192,7 +203,10 @@ class Runner(Protocol):
         """
 
     def burst(self, slot: int) -> Pending[list[list[Token]]]:
-        """What `Limits.burst` calls of `decode([slot])` would do, for the host's cost of one."""
+        """What `Limits.burst` calls of `decode([slot])` would do, for the host's cost of one.
+
+        The result may be `Stepwise`, and so may that of several rounds.
+        """
 
     def speculate(self, slots: Sequence[int], k: int, steps: int) -> Pending[list[list[Round]]]:
         """Like `decode`, but each slot gains 1 to k + 1 tokens in each of its rounds.

@@ -11,7 +11,7 @@ fits in the pool, so it always finishes.
 import logging
 import time
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import takewhile
 
@@ -326,8 +326,14 @@ class Scheduler:
             self._prefilling.pacing.prefilled(launch.timed_rows, self._time_since(launched))
             self._read_prefill(launch)
             return
-        gains = list(self._decoding.read(launch))
+        gains = self._decoding.read(launch)
+        if launch.step.steps > 1:  # A burst's tokens go out as they come.
+            self._take(gains)
+        rest = list(gains)
         self._prefilling.pacing.decoded(self._time_since(launched) / launch.step.steps)
+        self._take(rest)
+
+    def _take(self, gains: Iterable[tuple[Stream, list[Token]]]) -> None:
         for stream, tokens in gains:
             self._deliver(stream, [*takewhile(lambda token: token.finite, tokens)])
             if stream.phase is not Phase.ENDED and not self._end_if_not_finite(stream, tokens):

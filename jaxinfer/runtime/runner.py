@@ -1,7 +1,10 @@
 """The engine's `Runner` on a JAX device. It launches compiled programs and traces nothing."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, TypeVar, cast
@@ -17,6 +20,7 @@ from jaxinfer.engine.runner import (
     Costs,
     Limits,
     Patches,
+    Pending,
     PrefillRow,
     Round,
     Sampling,
@@ -25,6 +29,7 @@ from jaxinfer.engine.runner import (
 from jaxinfer.models.tower import Segment
 from jaxinfer.planning.plan import Plan
 from jaxinfer.runtime import slots as slot_format
+from jaxinfer.runtime.bursts import Launched, Mailbox, PostedBurst
 from jaxinfer.runtime.executables import Executables
 from jaxinfer.steps.programs import WHOLE_LOGITS, Unit
 from jaxinfer.steps.residuals import RESIDUALS
@@ -71,17 +76,35 @@ class DeviceRunner:
         self._taps: np.ndarray | None = None
         self._staged = np.zeros(0)
         self._encoding: Any = None  # A result of the last tower run, which reads `_staged`.
+        self._launcher = ThreadPoolExecutor(1, "jaxinfer-launch")
+        self._launch: Future[Launched] | None = None  # The latest of that thread's.
+        self._mailbox: Mailbox | None = None
+        if plan.catalog.setup.posts and plan.limits.burst > 1:
+            sharding = plan.catalog.state.control.sharding
+            self._mailbox = Mailbox(plan.catalog.setup.mailbox_shape, sharding)
         self.resume()
+
+    @property
+    def _state(self) -> State:
+        """Once any launch that another thread is making has left its own."""
+        if self._launch:
+            self._launch.result()
+        return self._latest
+
+    @_state.setter
+    def _state(self, state: State) -> None:
+        self._latest = state
 
     def resume(self) -> None:
         """Makes an empty state."""
-        self._state: State = jax.block_until_ready(self._run["zeros"]())
+        self._state = jax.block_until_ready(self._run["zeros"]())
         self._fences = _reserve_small_gaps(self._state)
         self._changes: dict[int, int] = {}
         self._decoding: list[int] = []  # What the device's decode table holds.
         self._spliced: set[int] = set()  # The rows of the "splices" table that are not all zeros.
         self._prompt_lengths: dict[int, int] = {}
         self._tops: dict[int, int | None] = {}
+        self._write("mailbox", 0, self._mailbox.entries if self._mailbox else ())
         self._write("slots", self._control.padding_slot, slot_format.padding_entries())
         self.set_pages(self._control.padding_slot, 0, [self.limits.pages])
         for slot in range(self._control.padding_slot + 1):
@@ -116,7 +139,11 @@ class DeviceRunner:
 
     def close(self) -> None:
         self._run.close()
-        _delete((self.weights, self._state, self._fences))
+        if self._launch:
+            with contextlib.suppress(Exception):  # A launch that failed posts nothing more.
+                self._launch.result().records.block_until_ready()
+        self._launcher.shutdown()
+        _delete((self.weights, self._latest, self._fences))
 
     def suspend(self) -> None:
         """Frees all but the weights, until `resume`."""
@@ -195,20 +222,21 @@ class DeviceRunner:
             lambda records: slot_format.read_steps(records, tops),
         )
 
-    def burst(self, slot: int) -> _Transfer[list[list[Token]]]:
+    def burst(self, slot: int) -> Pending[list[list[Token]]]:
         self._set_rows([slot])
         tops = [self._tops[slot]] * self.limits.burst
-        name = self._catalog.decode_name(1, 0, self.limits.burst)
-        return self._step(name, lambda records: [[*chain(*slot_format.read_steps(records, tops))]])
+        return self._burst(0, lambda records: [[*chain(*slot_format.read_steps(records, tops))]])
 
-    def speculate(self, slots: Sequence[int], k: int, steps: int) -> _Transfer[list[list[Round]]]:
+    def speculate(self, slots: Sequence[int], k: int, steps: int) -> Pending[list[list[Round]]]:
         bucket, tops = self._set_rows(slots), [self._tops[slot] for slot in slots] * steps
 
         def read(records: np.ndarray) -> list[list[Round]]:
             rounds = slot_format.read_rounds(records, k + 1, tops)
             return [[one] for one in rounds] if steps == 1 else [rounds]
 
-        return self._step(self._catalog.decode_name(bucket, k, steps), read)
+        if steps > 1:
+            return self._burst(k, read)
+        return self._step(self._catalog.decode_name(bucket, k), read)
 
     def peek_drafts(self, slots: Sequence[int]) -> _Transfer[list[list[int]]]:
         bucket = self._set_rows(slots)
@@ -311,6 +339,28 @@ class DeviceRunner:
             self._send_changes()
         self._state = self._run[name](self.weights, self._state)
         return _Transfer(self._run["copy records"](self._state.records), convert)
+
+    def _burst(self, k: int, convert: Callable[[np.ndarray], T]) -> Pending[T]:
+        """Another thread launches it, so that this one can pass on the last burst's tokens."""
+        name = self._catalog.decode_name(1, k, self.limits.burst)
+        if self._mailbox is None:
+            return self._step(name, convert)
+        serials = self._mailbox.expect()
+        if not threading.main_thread().is_alive():  # A pool then takes no work.
+            return self._step(name, convert)
+        if self._changes:
+            self._send_changes()
+        program, copy, state = self._run[name], self._run["copy records"], self._state
+
+        def launch() -> Launched:
+            began = time.perf_counter()
+            self._latest = program(self.weights, state)
+            records = copy(self._latest.records)
+            records.copy_to_host_async()
+            return Launched(records, time.perf_counter() - began)
+
+        self._launch = self._launcher.submit(launch)
+        return PostedBurst(self._launch, self._mailbox, serials, k + 1, convert)
 
     def _send_changes(self) -> None:
         changes = np.array([list(self._changes), list(self._changes.values())], np.int32)

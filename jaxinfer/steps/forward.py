@@ -1,6 +1,7 @@
 """The pure functions that run on the device. `programs.py` compiles them."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +18,15 @@ from jaxinfer.models.tower import Segment
 from jaxinfer.steps import token_masks
 from jaxinfer.steps.sampling import Settings, adjust, sample
 from jaxinfer.steps.softmax import logprob_columns
-from jaxinfer.steps.state import COUNT, LOGPROB_COLUMNS, Column, Control, State
+from jaxinfer.steps.state import (
+    COUNT,
+    LOGPROB_COLUMNS,
+    MAILBOX_STEPS,
+    RECORD_SIZE,
+    Column,
+    Control,
+    State,
+)
 from jaxinfer.weights.models import Models
 
 Step = Callable[[Models, State], State]
@@ -35,6 +44,16 @@ class Setup:
     @property
     def mask_shape(self) -> tuple[int, int]:
         return self.control.most_drafts + 1, -(-self.vocab_size // 32)
+
+    @property
+    def posts(self) -> bool:
+        """Whether each step of a burst posts its records to the host's mailbox."""
+        return ops.can_post(self.compute.target) and self.split.ranks == 1
+
+    @property
+    def mailbox_shape(self) -> tuple[int, int]:
+        """Of the room for one step."""
+        return self.control.most_drafts + 1, RECORD_SIZE
 
     @property
     def for_prefill(self) -> Compute:
@@ -151,16 +170,24 @@ def advance(setup: Setup, control: jax.Array, batch: Batch, tokens: jax.Array) -
     return control.at[setup.control.index("slots", batch.slots[:, None], columns)].set(advanced)
 
 
-def burst(step: Step, steps: int, width: int, models: Models, state: State) -> State:
+def burst(setup: Setup, step: Step, steps: int, width: int, models: Models, state: State) -> State:
     """Repeats a step of one row, which writes `width` records. `records` then has them all."""
 
-    def once(state: State, _: None) -> tuple[State, jax.Array]:
+    def once(state: State, envelope: jax.Array) -> tuple[State, jax.Array]:
         state = step(models, state)
-        return state, state.records[:width]
+        if not setup.posts:
+            return state, state.records[:width]
+        return state, ops.post(state.records, width * RECORD_SIZE, envelope, setup.compute.target)
 
-    state, written = lax.scan(once, state, length=steps)
-    written = written.reshape(steps * width, -1)
-    return state._replace(records=overwritten(state.records, written))
+    low, high, first = setup.control.view(state.control, "mailbox")[0]
+    serials = first + jnp.arange(steps)
+    places = serials % MAILBOX_STEPS * math.prod(setup.mailbox_shape)
+    envelopes = jnp.stack(jnp.broadcast_arrays(low, high, places, serials), axis=1)
+    state, written = lax.scan(once, state, envelopes)
+    return state._replace(
+        control=state.control.at[setup.control.index("mailbox", 0, 2)].add(steps),
+        records=overwritten(state.records, written.reshape(steps * width, -1)),
+    )
 
 
 def prefill(setup: Setup, rows: int, models: Models, state: State) -> State:

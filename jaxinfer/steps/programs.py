@@ -215,7 +215,7 @@ class Programs:
             return (
                 once(models, state)
                 if count == 1
-                else forward.burst(once, count, k + 1, models, state)
+                else forward.burst(setup, once, count, k + 1, models, state)
             )
 
         return self._step(self.decode_name(rows, k, count), step, rows)

@@ -20,6 +20,7 @@ LOGPROB_COLUMNS = 1 + 2 * MAX_LOGPROBS
 RECORD_SIZE = 2 + LOGPROB_COLUMNS + 2
 NO_PAUSE = 2**31 - 1  # As a token or as a position.
 BURST = 4  # Steps in one launch, where a step is shorter than the host takes to launch it.
+MAILBOX_STEPS = 4 * BURST  # A power of two. Only two bursts are ever unread.
 
 # The bits of an entry of `token_stats`.
 IN_PROMPT = 1
@@ -63,7 +64,7 @@ class Column(enum.IntEnum):
 
 
 Table = Literal[
-    "slots", "pages", "decode", "mask_drafts", "forced", "prefill", "splices", "offsets"
+    "slots", "pages", "decode", "mask_drafts", "forced", "prefill", "splices", "offsets", "mailbox"
 ]
 
 
@@ -114,6 +115,7 @@ class Control:
             # For each token, its encoded row plus one, and then three rotary offsets.
             "splices": (self.prefill_rows * sees, PAGE_SIZE * 4),
             "offsets": ((self.slots + 1) * sees, 1),  # The rotary offset of a slot's reply.
+            "mailbox": (1, 3),  # Its address in two halves, and the next step's serial number.
         }
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _WGMMA = plgpu.Layout.WGMMA
+ONE_EACH = plgpu.Layout.WG_STRIDED((128,), vec_size=1)
 
 
 def from_shared(text: str, refs: Sequence[Any], shape: tuple[int, int]) -> jax.Array:
@@ -106,6 +107,19 @@ def gather_in_cluster(ref: Any, x: jax.Array) -> None:
         assemble(text, [shared_address(memory), value.registers.flat[0]], [])
 
     send(ref, jnp.full(1, x))
+
+
+def execute(text: str, refs: Sequence[Any] = (), words: Sequence[jax.Array] = ()) -> None:
+    """PTX whose operands are the global addresses of `refs`, then the thread's own of `words`."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(refs) + (ONE_EACH,) * len(words))
+    def run(_: Any, *values: Any) -> None:
+        i64 = ir.IntegerType.get_signless(64)
+        addresses = (llvm.ptrtoint(i64, mgpu.utils.memref_ptr(x)) for x in values[: len(refs)])
+        own = (vector.extract(x.registers.flat[0], [], [0]) for x in values[len(refs) :])
+        assemble(text, [*addresses, *own], [])
+
+    run(*refs, *(plgpu.layout_cast(word, ONE_EACH) for word in words))
 
 
 def shared_address(ref: ir.Value) -> ir.Value:

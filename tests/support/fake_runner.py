@@ -14,7 +14,7 @@ With a `tower`, a cell also holds its encoded row, which is a hash of the pixels
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -81,6 +81,16 @@ class _Pending:
         return self.value
 
 
+@dataclass
+class _Stepwise(_Pending):
+    def steps(self) -> Iterator[Any]:
+        (own,), count = self.result(), self.runner.limits.burst
+        return ([own[index : index + 1]] for index in range(count))
+
+    def launch_seconds(self) -> float:
+        return self.runner.launch_seconds
+
+
 class FakeRunner:
     """Implements `Runner` on the host.
 
@@ -90,6 +100,7 @@ class FakeRunner:
     row take; as on a device, only `result` waits for them.
     Under a constraint's mask, a token that is not allowed gives way to a hash among those that are.
     Each draft is accepted with the chance `acceptance`, and `spent` adds up the `costs` of calls.
+    With `stepwise`, a burst's steps can be read one by one.
     Logits are not finite for a sequence that holds a token of `poison`.
     `calls` lists (method, argument); for "result" the argument is the launch's index in `calls`.
     `on_call` sees each entry first, and may raise to play a failing device.
@@ -111,6 +122,7 @@ class FakeRunner:
         state_bytes: int = 0,
         snapshots: int = 0,
         burst: int = 1,
+        stepwise: bool = False,
         drafting: DraftLimits | None = None,
         costs: Costs | None = None,
         acceptance: float = 0.7,
@@ -122,6 +134,7 @@ class FakeRunner:
         rows = (prefill_rows, prefill_rows_beside_decode)
         rest = (vocab_size, state_bytes, snapshots, burst, drafting, tower)
         self.limits = Limits(slots, context, pages, page_bytes, *rows, *rest)
+        self.stepwise, self.launch_seconds = stepwise, 0.0
         self.script = script
         self.step_delay = step_delay
         self.row_delay = row_delay
@@ -248,7 +261,7 @@ class FakeRunner:
         self.record("burst", slot)
         self._spend(1, 0, self.limits.burst)
         steps = range(self.limits.burst)
-        return self._launch([[token for _ in steps for token in self._step(slot)]], self.step_delay)
+        return self._launch_burst([[token for _ in steps for token in self._step(slot)]])
 
     def speculate(self, slots: Sequence[int], k: int, steps: int) -> _Pending:
         self.record("speculate", (tuple(slots), k, steps))
@@ -257,7 +270,7 @@ class FakeRunner:
         _require(steps == 1 or (steps, len(slots)) == (self.limits.burst, 1), f"{steps} rounds")
         self._spend(len(slots), k, steps)
         rounds = [[self._round(slot, k) for _ in range(steps)] for slot in slots]
-        return self._launch(rounds, self.step_delay)
+        return self._launch_burst(rounds) if steps > 1 else self._launch(rounds, self.step_delay)
 
     def peek_drafts(self, slots: Sequence[int]) -> _Pending:
         """What would come without masks, as far as the script knows."""
@@ -333,6 +346,10 @@ class FakeRunner:
     def _launch(self, value: Any, seconds: float = 0.0) -> _Pending:
         self._busy_until = max(self._busy_until, time.monotonic()) + seconds
         return _Pending(self, len(self.calls) - 1, value, self._busy_until)
+
+    def _launch_burst(self, value: Any) -> _Pending:
+        pending = self._launch(value, self.step_delay)
+        return _Stepwise(**vars(pending)) if self.stepwise else pending
 
     def _step(self, slot: int) -> list[Token]:
         _require(slot in self._streams, f"slot {slot} was not started")

@@ -12,7 +12,15 @@ from tests.support.fake_runner import FakeRunner
 DRAFTING = DraftLimits("mtp", 3, pinned=3)
 
 
-@pytest.mark.parametrize("runner", [{}, {"burst": 4}, {"burst": 4, "drafting": DRAFTING}])
+@pytest.mark.parametrize(
+    "runner",
+    [
+        {},
+        {"burst": 4},
+        {"burst": 4, "stepwise": True},
+        {"burst": 4, "stepwise": True, "drafting": DRAFTING},
+    ],
+)
 def test_a_stream_runs_freely_to_its_gate_and_obeys_its_masks_after_it(runner):
     plain = solo(job(10, 80)).ids
     for pause, first in ((plain[12], 13), (-1, 20)):

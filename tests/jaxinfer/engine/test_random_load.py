@@ -62,6 +62,7 @@ def random_harness(rng, state_bytes):
         state_bytes=state_bytes,
         snapshots=rng.choice([0, 1, 2, 3, 12]) if state_bytes else 0,
         burst=4 if rows == 2 else 1,
+        stepwise=bool(state_bytes),
     )
     return Harness(
         runner,

@@ -261,6 +261,18 @@ def test_tokens_come_one_at_a_time_for_as_long_as_the_host_keeps_up():
     assert reply.ids == solo(work).ids
 
 
+def test_a_stepwise_burst_gives_its_tokens_singly_and_counts_its_launch_as_the_hosts_work():
+    h, work = Harness(FakeRunner(burst=4, stepwise=True, step_delay=0.01)), job(60, 70)
+    h.runner.launch_seconds = 0.01
+    reply = h.run(work)
+    assert reply.ids == solo(work).ids
+    assert [len(event.tokens) for event in reply.events] == [1] * 70
+    assert [method for method, _ in h.runner.calls].count("burst") == 17
+
+    stopping = replace(work, sampling=Sampling(stop_token_ids=frozenset([reply.ids[6]])))
+    assert h.run(stopping).ids == reply.ids[:7]
+
+
 def test_bursts_end_when_another_stream_arrives():
     h = Harness(FakeRunner(burst=4))
     first = h.submit(job(10, 200))
