@@ -51,13 +51,21 @@ def kernels_compiled(
 ) -> Iterator[None]:
     """Inside, `lowered` only names its kernels."""
     module: Any = lowered.compiler_ir("stablehlo")
-    calls = [(call, call.attributes[_CONFIG]) for call in kernel_calls(module.operation)]
-    kernels = {one["kernel_hash"]: one for one in (settings_of(call) for call, _ in calls)}
+    kernels = {one["kernel_hash"]: one for one in map(settings_of, kernel_calls(module.operation))}
     new = [settings for name, settings in kernels.items() if name not in _compiled]
     with ThreadPoolExecutor(_THREADS, "compile-kernel") as threads:
         # Once the main thread has returned, a pool takes no work.
         each: Any = threads.map if threading.main_thread().is_alive() else map
         list(each(functools.partial(_compile, device, options), new))
+    with kernels_named(lowered):
+        yield
+
+
+@contextlib.contextmanager
+def kernels_named(lowered: jax.stages.Lowered) -> Iterator[None]:
+    """Inside, each call of a kernel has its hash, but not its text."""
+    module: Any = lowered.compiler_ir("stablehlo")
+    calls = [(call, call.attributes[_CONFIG]) for call in kernel_calls(module.operation)]
     try:
         for call, config in calls:
             fields = {one.name: one.attr for one in config}

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.arrays import round_up
-from pallas_kernels.lowering import hooks, reuse, streaming  # noqa: F401
+from pallas_kernels.lowering import hooks, layouts, reuse, streaming  # noqa: F401
 from pallas_kernels.target import Target
 
 Ref = Any  # Pallas has no public type that covers both a ref and its slices.

@@ -1,7 +1,7 @@
 """Fills the compile cache from several processes.
 
-A quarter of a GPU program's time goes to lowering it, which holds Python's lock, so threads alone
-cannot use many cores.
+A third of a GPU program's time goes to lowering it, which holds Python's lock, so threads alone
+cannot use many cores. Each process lowers one program while XLA compiles another.
 """
 
 import functools
@@ -11,16 +11,21 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.errors import OptionError
 from jaxinfer.startup.planning import ModelPlan, plan_model
 
 if TYPE_CHECKING:
     from compile_cache import Program
+
+_THREADS = 2
+_LARGE_SECONDS = 4.0
 
 
 def compile_apart(
@@ -30,43 +35,90 @@ def compile_apart(
 
     Each process starts JAX on the device, so none, nor this one, may preallocate its memory.
     """
-    origin, spawn = json.dumps(planned.origin), multiprocessing.get_context("spawn")
-    watched, held = spawn.Pipe(duplex=False)
-    with watched, ProcessPoolExecutor(processes, spawn, _end_with, (watched,)) as pool:
+    import jax
+
+    # Those with the most arguments take longest, and the short ones then even out the end.
+    waiting = deque(sorted(programs, key=lambda one: -len(jax.tree.leaves(one.args))))
+    busy: dict[Any, Program] = {}
+
+    def give(pipe: Any) -> None:
+        if waiting:
+            busy[pipe] = program = waiting.popleft()
+            pipe.send((program.name, planned.cache.key(program)))
+
+    with _workers(json.dumps(planned.origin), processes) as pipes:
+        for first in pipes:
+            give(first)
+        while busy:
+            for pipe in wait(busy):
+                yield busy.pop(pipe), _answer(pipe)
+                give(pipe)
+
+
+def _answer(pipe: Any) -> bool:
+    try:
+        answer: bool | str = pipe.recv()
+    except (EOFError, ConnectionError):
+        answer = "it ended abruptly"
+    if isinstance(answer, str):
+        raise OptionError(answer)
+    return answer
+
+
+@contextmanager
+def _workers(origin: str, count: int) -> Iterator[list[Connection]]:
+    """A pipe to each of their threads: first one for every process, and then another."""
+    spawn = multiprocessing.get_context("spawn")
+    (watched, held), pairs = spawn.Pipe(False), [spawn.Pipe() for _ in range(count * _THREADS)]
+    ours, theirs = map(list, zip(*pairs, strict=True))
+    with ExitStack() as stack:
+        # They inherit the mask, so this process alone decides what an interrupt does.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            # They inherit the mask, so this process alone decides what an interrupt does.
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            try:
-                jobs = {
-                    pool.submit(_compile, origin, one.name, planned.cache.key(one)): one
-                    for one in programs
-                }
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            for job in as_completed(jobs):
-                yield jobs[job], job.result()
+            for index in range(count):
+                worker = spawn.Process(target=_work, args=(origin, watched, theirs[index::count]))
+                worker.start()
+                stack.callback(worker.join)
         finally:
-            held.close()
+            for pipe in (*ours, held):
+                stack.enter_context(pipe)
+            for pipe in (*theirs, watched):
+                pipe.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        yield ours
 
 
-def _end_with(pipe: Connection) -> None:
-    """The process ends when the pipe closes, as it also does if the parent is killed."""
-
-    def watch() -> None:
-        pipe.poll(None)
-        os._exit(1)
-
+def _work(origin: str, watched: Connection, pipes: list[Connection]) -> None:
+    """It ends when `watched` closes, as that also does if the parent is killed."""
     gc.set_threshold(100_000)  # Lowering makes many objects, and almost no garbage.
-    threading.Thread(target=watch, daemon=True).start()
+    planning = threading.Lock()
+
+    def serve(pipe: Connection) -> None:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                name, key = pipe.recv()
+                try:
+                    with planning:
+                        planned = _planned(origin)
+                    answer: bool | str = _compile(planned, name, key)
+                except Exception as error:
+                    answer = str(error) or repr(error)
+                pipe.send(answer)
+
+    for pipe in pipes:
+        threading.Thread(target=serve, args=[pipe], daemon=True).start()
+    watched.poll(None)
+    os._exit(1)
 
 
-def _compile(origin: str, name: str, key: str) -> bool:
-    planned = _planned(origin)
+def _compile(planned: ModelPlan, name: str, key: str) -> bool:
     program = planned.plan.catalog.all.get(name)
     if program is None or planned.cache.key(program) != key:
         raise OptionError(f"it planned {name} differently")
-    gc.collect()  # The last program's module and executable are in a cycle.
-    return bool(planned.cache.fill([program], 1))
+    began, compiled = time.perf_counter(), planned.cache.fill([program], 1)
+    if time.perf_counter() - began > _LARGE_SECONDS:
+        gc.collect()  # Its module and executable are in a cycle.
+    return bool(compiled)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from serve.cli.options import Model, RandomWeights, model_options
 if TYPE_CHECKING:
     from compile_cache import Program
 
-_MOST_PROCESSES = 16  # A default grid with a drafter has about this many large programs.
+_MOST_PROCESSES = 10  # A default grid with a drafter has about twice as many large programs.
 _PROCESS_BYTES = 3 * 2**30  # For a 27B, one peaks below 2 GiB, and a GPU's driver adds to that.
 
 
@@ -119,8 +119,8 @@ def _default_processes() -> int:
     from jaxinfer.planning.device import host_memory
 
     room = host_memory() // _PROCESS_BYTES - 1  # This process is one of them.
-    # The compiler's threads keep about two cores busy for each. Fewer share more of their kernels.
-    return min((len(os.sched_getaffinity(0)) - 1) // 2, room, _MOST_PROCESSES)
+    # Each keeps about three cores busy. Fewer share more of their kernels.
+    return min((len(os.sched_getaffinity(0)) + 1) // 3, room, _MOST_PROCESSES)
 
 
 def _can_use_processes(planned: ModelPlan) -> bool:

@@ -141,6 +141,7 @@ def test_a_kernels_hash_ignores_its_path_and_what_was_lowered_before(start):
     script = """
         from jax.experimental.pallas import mosaic_gpu as plgpu
         from compile_cache.module_hash import module_hash
+        import pallas_kernels.lowering.reuse
 
         def hash_kernel(addend):
             def body(x_ref, out_ref):

@@ -55,7 +55,7 @@ def test_a_process_that_plans_differently_is_not_trusted(jaxinfer, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("cores", "gib", "want"), [(64, 1024, [16]), (16, 128, [7]), (64, 12, [3]), (64, 3, [])]
+    ("cores", "gib", "want"), [(64, 1024, [10]), (16, 128, [5]), (64, 12, [3]), (64, 3, [])]
 )
 def test_processes_fit_the_cores_and_memory(jaxinfer, tmp_path, monkeypatch, cores, gib, want):
     started = []
