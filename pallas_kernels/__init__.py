@@ -24,7 +24,7 @@ from pallas_kernels.latent import (
 )
 from pallas_kernels.mailbox import can_post, post
 from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul
-from pallas_kernels.norm import add_norm, choose_add_norm
+from pallas_kernels.norm import add_norm, add_up, choose_add_norm
 from pallas_kernels.packing import decode, pack, repack
 from pallas_kernels.partials import Partials, total
 from pallas_kernels.pool import PAGE_SIZE, Pool, latent_pool_type, pool_type

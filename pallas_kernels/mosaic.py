@@ -37,6 +37,24 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> An
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def load_padded(ref: Ref) -> jax.Array:
+    """A vector for `EACH_WARP`, with zeros to fill its lanes. XLA would spend a kernel on those."""
+    whole, left = divmod(ref.shape[0], LANES)
+    parts = []
+    if whole:
+        parts.append(plgpu.load(ref.at[: whole * LANES], layout=EACH_WARP, optimized=False))
+    if left:
+        last = plgpu.layout_cast(jnp.zeros(LANES, ref.dtype), EACH_WARP)
+        for lane in range(left):
+            last = jnp.where(columns_of(last) == lane, ref[whole * LANES + lane], last)
+        parts.append(last)
+    return jnp.concatenate(parts)
+
+
+def columns_of(vector: jax.Array) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, vector.shape, 0, layout=EACH_WARP)
+
+
 def shared_bytes(types: Any) -> int:
     """Of the buffers in a tree of scratch types, each of which starts at a multiple of 1024."""
     buffers = (one for one in jax.tree.leaves(types) if hasattr(one, "dtype"))

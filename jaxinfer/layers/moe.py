@@ -69,31 +69,41 @@ class Moe(nnx.Module):
         routing = ops.Routing(shape.experts, shape.chosen, *settings)
         how: Any = {"routing": routing, "tokens": batch.tokens.size, "target": compute.target}
         bias, after = None if self.bias is None else self.bias.get_value(), None
-        if self.shared is not None and (weights := self._beside(self.shared, compute)):
+        if self.shared is not None and self._routes_beside(self.shared, compute):
+            router, narrow = (
+                self.router.weight.get_value(),
+                self.narrow and self.narrow.weight.get_value(),
+            )
+            first = tuple(
+                one.weight.get_value() for one in (self.shared.gate, self.shared.up) if one
+            )
             if batch.tokens.size == 1 and self._mixes_alone(self.shared, routing, compute):
-                router, *first = weights
                 both = (*first, self.shared.down.weight.get_value()), self._experts()
                 return ops.mix_alone(x, router, *both, routing=routing, target=compute.target)
-            ids, shares, inner = ops.route_beside(x, *weights, bias, **how)
+            ids, shares, inner, *latent = ops.route_beside(x, router, first, bias, narrow, **how)
+            x = latent[0] if latent else x
             shared = after = self.shared.down(inner, compute)
         else:
             # The shared expert runs first, so that nothing comes between the others' products.
             x, shared = lax.optimization_barrier((x, self.shared and self.shared(x, batch)))
             ids, shares = ops.route(self.router(x, compute, spare_columns=True), bias, **how)
+            x = x if self.narrow is None else ops.total(self.narrow(x, compute)).astype(x.dtype)
         routed = self._routed(x, ids, shares, shared if gated else None, after, compute)
         return routed if gated or shared is None else (routed, shared)
 
-    def _beside(self, shared: Mlp, compute: Compute) -> list[ops.Weight]:
-        """The router, gate and up, if they can be multiplied as one."""
-        layers = [one for one in (self.router, shared.gate, shared.up) if one and one.is_plain]
-        able = ops.can_route_beside(compute.target, self.shape.shared_size) and self.split == ONE
-        wanted = able and len(layers) == 3 and not compute.prefill
-        return [layer.weight.get_value() for layer in layers] if wanted else []
+    def _routes_beside(self, shared: Mlp, compute: Compute) -> bool:
+        """Whether all that reads the layer's input can be multiplied as one."""
+        layers = filter(None, (self.router, shared.gate, shared.up, self.narrow))
+        sizes = self.shape.shared_size, self.shape.latent_size
+        able = ops.can_route_beside(compute.target, *sizes) and self.split == ONE
+        return able and not compute.prefill and all(layer.is_plain for layer in layers)
 
     def _mixes_alone(self, shared: Mlp, routing: ops.Routing, compute: Compute) -> bool:
         extras = (self.bias, self.order, self.shape.glu)
         downs = self.down.get_value(), shared.down.weight.get_value()
-        is_plain = shared.down.is_plain and all(extra is None for extra in extras)
+        is_plain = (
+            self.shape.gated and shared.down.is_plain and all(extra is None for extra in extras)
+        )
         return is_plain and ops.can_mix_alone(compute.target, routing, *downs)
 
     def _experts(self) -> tuple[Any, ...]:
@@ -113,7 +123,7 @@ class Moe(nnx.Module):
             owner, ids = jnp.divmod(ids, down.count)
             ids = jnp.where(owner == self.split.rank() // self.split.tp, ids, -1)
         mixed = ops.mix_experts(
-            x if self.narrow is None else ops.total(self.narrow(x, compute)).astype(x.dtype),
+            x,
             ids,
             shares,
             self._experts()[:-1],
@@ -128,7 +138,7 @@ class Moe(nnx.Module):
         )
         if self.widen is None:
             return mixed
-        return self.widen(ops.total(mixed).astype(x.dtype), compute)
+        return self.widen(ops.add_up(mixed, dtype=compute.dtype, target=compute.target), compute)
 
     def _glu(self) -> ops.BiasedGlu | None:
         """With this rank's biases. Of the ranks that share an expert, only one adds down's."""

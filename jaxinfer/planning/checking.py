@@ -107,6 +107,8 @@ def _samples_for(sizing: Sizing) -> Iterator[samples.Sample]:
     yield from map(samples.routing, routed)
     if routed:
         yield from (samples.shared_expert(), samples.mixing_norm())
+    if any(isinstance(b.mlp, MoeShape) and not b.mlp.gated for b in weights.config.blocks):
+        yield samples.latent_experts()
     if len(GRIDS.keys() & formats) > 1:
         yield samples.two_grids()
     tower = weights.config.tower

@@ -69,12 +69,12 @@ def decode(setup: Setup, rows: int, models: Models, state: State) -> State:
     tokens = draw(setup, state, batch.slots, settings, allowed)
     tokens = forced(setup, state, batch, settings, tokens[:, None])[:, 0]
     made = records(setup, models.target, settings, tokens, logits).at[:, -1].set(batch.lengths)
-    return state._replace(
+    state = state._replace(
         layers=layers,
-        control=advance(setup, state.control, batch, tokens),
         token_stats=state.token_stats.at[batch.slots, tokens].add(COUNT * made[:, -1]),
         records=overwritten(state.records, made),
     )
+    return advance(setup, state, batch, tokens)
 
 
 def next_tokens(setup: Setup, rows: int, state: State) -> tuple[Batch, Settings]:
@@ -161,13 +161,18 @@ def records(
     return _records(setup, tokens, logits, logprobs)
 
 
-def advance(setup: Setup, control: jax.Array, batch: Batch, tokens: jax.Array) -> jax.Array:
+def advance(setup: Setup, state: State, batch: Batch, tokens: jax.Array) -> State:
     """Moves each slot past its committed tokens, to `tokens`. One with none stays."""
     assert batch.lengths is not None
     columns = jnp.array([Column.TOKEN, Column.POSITION])
     tokens = jnp.where(batch.lengths > 0, tokens, batch.tokens[:, 0])
     advanced = jnp.stack([tokens, batch.starts + batch.lengths], axis=1)
-    return control.at[setup.control.index("slots", batch.slots[:, None], columns)].set(advanced)
+    places = setup.control.index("slots", batch.slots[:, None], columns)
+    # Unless all that reads `control` has run by then, XLA copies the whole of it.
+    made = places, advanced, state.layers, state.token_stats, state.records
+    places, advanced, layers, token_stats, records = lax.optimization_barrier(made)
+    control = state.control.at[places].set(advanced)
+    return state._replace(layers=layers, control=control, token_stats=token_stats, records=records)
 
 
 def burst(setup: Setup, step: Step, steps: int, width: int, models: Models, state: State) -> State:

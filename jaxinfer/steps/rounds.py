@@ -57,12 +57,12 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
     latest = jnp.take_along_axis(tokens, lengths[:, None] - 1, axis=1, mode="clip")[:, 0]
     counts = COUNT * (jnp.arange(width) < lengths[:, None])
     records = records.at[:, -2:].set(jnp.stack([offered, lengths], axis=1)[run])
-    return state._replace(
+    state = state._replace(
         layers=(*layers, *kept),
-        control=forward.advance(setup, state.control, batch, latest),
         token_stats=state.token_stats.at[slots[:, None], tokens].add(counts),
         records=forward.overwritten(state.records, records),
     )
+    return forward.advance(setup, state, batch, latest)
 
 
 def peek_drafts(setup: Setup, rows: int, k: int, models: Models, state: State) -> State:

@@ -72,7 +72,7 @@ def attend(
     sinks: jax.Array | None = None,
     mask: AttentionMask = CAUSAL,
 ) -> jax.Array:
-    (batch, kv_heads, rows, size), value_size = queries.shape, pages.value_size
+    (_, kv_heads, rows, size), value_size, batch = queries.shape, pages.value_size, len(starts)
     tiles = -(-rows // TILE)
     all_tiles = batch * kv_heads * tiles
     whole = prefill or mask.one_split

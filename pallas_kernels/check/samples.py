@@ -72,7 +72,7 @@ def samples(every: bool = False) -> Iterator[Sample]:
     yield from map(fp8_rows, fp8.FORMATS)
     yield from (experts(format, True, rounds=True) for format in fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
-    yield from (shared_expert(), norm(), mixing_norm(), sampling())
+    yield from (shared_expert(), latent_experts(), norm(), mixing_norm(), sampling())
     yield from map(segment_attention, segments.HEAD_SIZES)
 
 
@@ -394,14 +394,34 @@ def shared_expert() -> Sample:
         x, decoding = _rows(x, count, target), {"target": target, "prefill": False}
         if count == 1 and ops.can_mix_alone(target, how, last, down):
             return ops.total(ops.mix_alone(x, router, *weights, routing=how, target=target))[:1]
-        routed = ops.route_beside(
-            x, router, gate, up, None, routing=how, tokens=count, target=target
-        )
+        routed = ops.route_beside(x, router, (gate, up), routing=how, tokens=count, target=target)
         shared = ops.matmul(routed[2], down, **decoding)
         arrays = (x, *routed[:2], tuple(first), last)
         return ops.total(ops.mix_experts(*arrays, shared=shared, after=shared, **decoding))[:count]
 
     return _sample("routing beside a shared expert", "route matmul", False, tokens, inputs, run)
+
+
+def latent_experts() -> Sample:
+    """Nemotron's layer, which has no gates. Its bias does not fill a warp's lanes."""
+    how, tokens = ops.Routing(40, 3, "sigmoid", normalise=True), 9
+
+    def inputs(target: Target) -> tuple[Any, ...]:
+        shapes = {"bfloat16": (40, 512), "iq2_xxs": (384, 512), "q8_0": (256, 512)}
+        weights = [random_weight(0, shape, format, target) for format, shape in shapes.items()]
+        routed = [_random_experts(i, 40, (256, 256), "q8_0", target) for i in range(2)]
+        bias = np.random.default_rng(0).permutation(40).astype(np.float32)  # It decides alone.
+        return _normal(0, tokens, 512, dtype=jnp.bfloat16), bias, *weights, *routed
+
+    def run(target: Target, count: int, x: jax.Array, bias: jax.Array, *weights: Any) -> jax.Array:
+        router, up, narrow, first, last = weights
+        arrays = (_rows(x, count, target), router, (up,), bias, narrow)
+        *routed, inner, x = ops.route_beside(*arrays, routing=how, tokens=count, target=target)
+        mixed = ops.mix_experts(x, *routed, (first,), last, target=target, prefill=False)
+        return jnp.hstack([ops.add_up(mixed, target=target, **_BF16), inner / 4])[:count]
+
+    name, names = "routing beside a latent projection", "route matmul add_norm"
+    return _sample(name, names, False, tokens, inputs, run)
 
 
 def norm() -> Sample:

@@ -42,11 +42,11 @@ def dispatch(
     tokens, chosen = ids.shape
     if tokens == 1 and not gather:
         return pad_to(x[:rows], rows, x.shape[1]), ids[0], rows * jnp.arange(chosen)[None]
-    flat, order = ids.reshape(-1), jnp.arange(ids.size)
     if tokens <= rows == target.row_multiple and choose_matmul(target).kernel:
-        firsts = jnp.where(flat == flat[:, None], order, ids.size).min(axis=1)
-        places = (rows * firsts + order // chosen).reshape(ids.shape)
-        return pad_to(x[:rows], rows, x.shape[1]), jnp.where(firsts == order, flat, -1), places
+        from pallas_kernels.experts.kernel import first_choices
+
+        return pad_to(x[:rows], rows, x.shape[1]), *first_choices(ids, rows, target)
+    flat, order = ids.reshape(-1), jnp.arange(ids.size)
     expert, tile = jnp.arange(experts), jnp.arange(most_tiles(ids.size, experts, rows))
     # Counting by comparison takes one fused kernel each, where a sort or a scan takes several.
     counts, earlier = _ranks(flat, experts)

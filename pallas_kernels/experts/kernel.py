@@ -1,8 +1,9 @@
-"""Copies each token's row to its places in the experts' tiles. A block takes a token."""
+"""The Mosaic GPU kernels that place tokens in the experts' tiles."""
 
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -13,6 +14,26 @@ from pallas_kernels.mosaic import Ref
 from pallas_kernels.target import Target
 
 _THREADS = 128
+
+
+def first_choices(ids: jax.Array, rows: int, target: Target) -> tuple[jax.Array, jax.Array]:
+    """For tokens that fit one tile: each tile's expert or -1, and where each of `ids` goes.
+
+    Each of `ids` has a tile and a block. An expert takes the tile of the first that names it.
+    """
+
+    def body(ids_ref: Ref, owners_ref: Ref, places_ref: Ref) -> None:
+        own = lax.axis_index("id")
+        mosaic.wait_for_earlier_kernels(target, brief=True)
+        every, expert = mosaic.load_padded(ids_ref), ids_ref[own]
+        first = jnp.where(every == expert, mosaic.columns_of(every), own).min()
+        owners_ref[own] = jnp.where(first == own, expert, -1)
+        places_ref[own] = rows * first + lax.div(own, ids.shape[1])
+
+    out_type = [jax.ShapeDtypeStruct((ids.size,), jnp.int32)] * 2
+    run = mosaic.kernel(body, "first_choices", target, {"id": ids.size}, out_type=out_type)
+    owners, places = run(ids.ravel())
+    return owners, places.reshape(ids.shape)
 
 
 def scatter(x: jax.Array, places: jax.Array, rows: int, target: Target) -> jax.Array:

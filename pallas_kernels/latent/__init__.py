@@ -108,19 +108,23 @@ def latent_attention(
         from pallas_kernels.latent import kernel
 
         product = functools.partial(kernel.head_products, target=target)
-    if choose_latent_attention(target, rank, rotation.shape[1] // 2).kernel:
+    if on_kernel := choose_latent_attention(target, rank, rotation.shape[1] // 2).kernel:
         from pallas_kernels.latent import kernel
 
         attend = functools.partial(kernel.attend, target=target, prefill=prefill)
 
-    q = total(queries)[:tokens].reshape(tokens, heads, -1).swapaxes(0, 1)
-    parts = (
-        product(q[..., :plain].astype(dtype), keys),
-        reference.rotate(q[..., plain:], rotation[:tokens]),
-    )
-    q = (jnp.concatenate(parts, axis=-1) * gains[:tokens, None]).astype(dtype)
-    q = q.reshape(heads, batch, width, -1).swapaxes(0, 1).reshape(batch, 1, heads * width, -1)
-    q = pad_to(q, query_rows(heads, width), q.shape[-1])
+    if on_kernel and choose_matmul(target).kernel and not (prefill or plain % 32):
+        q = kernel.decoded_queries(queries, gains, rotation, keys, target)
+    else:
+        q = total(queries)[:tokens].reshape(tokens, heads, -1).swapaxes(0, 1)
+        parts = (
+            product(q[..., :plain].astype(dtype), keys),
+            reference.rotate(q[..., plain:], rotation[:tokens]),
+        )
+        q = (jnp.concatenate(parts, axis=-1) * gains[:tokens, None]).astype(dtype).swapaxes(0, 1)
+    if width > 1:  # Otherwise any padding rows stay, which saves the copy that cuts them off.
+        q = q[:tokens].reshape(batch, width, heads, -1).swapaxes(1, 2)
+    q = pad_to(q.reshape(len(q), 1, heads * width, -1), query_rows(heads, width), q.shape[-1])
     both = None if scales is None else scales[jnp.zeros(2, int)]  # Keys and values are one row.
     mixed = attend(q, pool, table, starts, both, heads, width, rank)
     if choose_matmul(target).kernel and not any(size % ALIGN for size in values.shape):

@@ -1,4 +1,4 @@
-"""The steps of latent attention in Mosaic GPU. Only the cache write is a kernel of its own."""
+"""The steps of latent attention in Mosaic GPU. Most are other ops' kernels."""
 
 import functools
 from typing import Any
@@ -22,7 +22,7 @@ from pallas_kernels.mosaic import Ref
 from pallas_kernels.pool import PAGE_SIZE, Pool, storable
 from pallas_kernels.rope.kernel import across_rows
 from pallas_kernels.target import Target
-from pallas_kernels.weights import Experts
+from pallas_kernels.weights import ALIGN, Experts
 
 _ROW = encoders.row_layout(1)
 
@@ -93,15 +93,17 @@ def _entry(
     """float32 [1, C + T]: a token's normalised latent, and its rotated key."""
     (end,), rotary = norms_ref.shape, rotation_ref.shape[1] // 2
     latent = _total(ranks_ref, row, pl.ds(end - rank, rank), _ROW)
-    key = _total(ranks_ref, row, pl.ds(end, rotary), _ROW)
-    cos, sin = registers.columns(
-        plgpu.load(rotation_ref.at[row], layout=_ROW, optimized=False), rotary
-    )
+    key = _rotated(_total(ranks_ref, row, pl.ds(end, rotary), _ROW), rotation_ref, row, target)
     factor = lax.rsqrt((latent * latent).sum(axis=1) * (1 / rank) + eps)
     latent *= lax.broadcast_in_dim(factor, latent.shape, [0])
     latent *= across_rows(norms_ref.at[pl.ds(end - rank, rank)], 1)
-    key = key * cos + registers.partner(key, 1, _ROW, target) * sin
     return jnp.concatenate([storable(latent), key], axis=1)
+
+
+def _rotated(x: jax.Array, rotation_ref: Ref, row: Any, target: Target) -> jax.Array:
+    both = plgpu.load(rotation_ref.at[row], layout=_ROW, optimized=False)
+    cos, sin = registers.columns(both, x.shape[1])
+    return x * cos + registers.partner(x, 1, _ROW, target) * sin
 
 
 def _total(ranks_ref: Ref, row: Any, columns: Any, layout: Any) -> jax.Array:
@@ -117,6 +119,39 @@ def head_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
     owners = jnp.arange(heads).repeat(x.shape[1] // rows)
     out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, target)
     return out.reshape(*x.shape[:2], out.shape[1])[:, :tokens, : weights.shape[0]]
+
+
+def decoded_queries(
+    partials: jax.Array, gains: jax.Array, rotation: jax.Array, keys: Experts, target: Target
+) -> jax.Array:
+    """Scaled queries [M or more, H, C + T], in two kernels that overlap their neighbours.
+
+    A block of the first takes one head of a token. It rotates the head's last values into their
+    place, and leaves the others for the second, which takes them into the latent's space.
+    """
+    (rank, plain), rotary, count = keys.shape, rotation.shape[1] // 2, partials.shape[1]
+    tile, padded = grouped_rows(count, target), round_up(plain, ALIGN)
+
+    def body(partials_ref: Ref, gains_ref: Ref, rotation_ref: Ref, *outs: Ref) -> None:
+        row, head = pl.ds(lax.axis_index("row"), 1), lax.axis_index("head")
+        mosaic.wait_for_earlier_kernels(target, brief=True)
+        whole = _total(partials_ref, row, pl.ds(head * (plain + rotary), plain + rotary), _ROW)
+        x, gain = whole[:, :plain], gains_ref[lax.axis_index("row")]
+        if padded > plain:
+            zeros = plgpu.layout_cast(jnp.zeros((1, padded - plain), x.dtype), _ROW)
+            x = jnp.concatenate([x, zeros], axis=1)
+        rotated = _rotated(whole[:, plain:], rotation_ref, row, target)
+        starts = head * padded, head * (rank + rotary) + rank
+        for out, start, values in zip(outs, starts, (x, rotated), strict=True):
+            place = out.at[row, pl.ds(start, values.shape[1])]
+            registers.store(place, (values * gain).astype(out.dtype), _ROW, target)
+
+    shapes = ((round_up(count, tile), keys.count * size) for size in (padded, rank + rotary))
+    out_type = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    grid = {"row": count, "head": keys.count}
+    run = mosaic.kernel(body, "latent_queries", target, grid, out_type=out_type)
+    x, queries = run(partials, gains, rotation)
+    return sliced_matmul(x, keys, tile, target, queries).reshape(len(x), keys.count, -1)
 
 
 def value_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
@@ -137,7 +172,7 @@ def attend(
     prefill: bool,
     splits: Splits | None = None,
 ) -> jax.Array:
-    """Scaled queries [B, 1, R, C + T] -> [M, H * C]"""
+    """Scaled queries [B or more, 1, R, C + T] -> [M, H * C]"""
     packed = isinstance(pool, tuple)
     pages = Fp8LatentPages(pool, rank, target) if packed else LatentPages(pool, rank)
     arrays = (queries, pages, table, starts, scales, None)

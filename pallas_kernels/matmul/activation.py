@@ -1,6 +1,7 @@
 """silu(gate) * up, for a gate and an up that were multiplied as one wide matrix."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.matmul.block import gated
+from pallas_kernels.matmul.block import gated, squared
 from pallas_kernels.mosaic import WIDE_ROWS, Ref
 from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN
 
 ROWS = 8  # Of a tile.
+# What makes a result, and from how many products that lie side by side.
+FINISHES: dict[str, tuple[Callable[..., jax.Array], int]] = {
+    "gated": (gated, 2),
+    "squared": (squared, 1),
+    "plain": (lambda x: x, 1),
+}
 
 
 def activate(partials: jax.Array, size: int, target: Target) -> jax.Array:
@@ -38,15 +45,17 @@ def tiles_of(out: jax.ShapeDtypeStruct) -> int:
     return out.size // (ROWS * ALIGN)
 
 
-def activate_tile(partials_ref: Ref, out_ref: Ref, tile: jax.Array) -> None:
-    width = out_ref.shape[1]
+def activate_tile(partials_ref: Ref, out_ref: Ref, tile: jax.Array, kind: str = "gated") -> None:
+    width, (finish, count) = out_ref.shape[1], FINISHES[kind]
     rows = pl.ds(lax.div(tile, width // ALIGN) * ROWS, ROWS)
     first = lax.rem(tile, width // ALIGN) * ALIGN
 
     def total(start: jax.Array) -> jax.Array:
-        parts = (partials_ref.at[i, rows, pl.ds(start, ALIGN)] for i in range(len(partials_ref)))
+        parts = (
+            partials_ref.at[i, rows, pl.ds(start, ALIGN)] for i in range(partials_ref.shape[0])
+        )
         loaded = (plgpu.load(part, layout=WIDE_ROWS, optimized=False) for part in parts)
         return functools.reduce(jnp.add, loaded)
 
-    inner = gated(total(first), total(width + first))
+    inner = finish(*(total(index * width + first) for index in range(count)))
     out_ref[rows, pl.ds(first, ALIGN)] = inner.astype(out_ref.dtype)

@@ -127,30 +127,37 @@ def grouped_matmul(
     return _launch(work, x, segments, (owners, after), product, tiles, target)[0]
 
 
-def sliced_matmul(x: jax.Array, weights: Experts, rows: int, target: Target) -> jax.Array:
+def sliced_matmul(
+    x: jax.Array, weights: Experts, rows: int, target: Target, into: jax.Array | None = None
+) -> jax.Array:
     """Each matrix [N, K] times its own columns of x [M, E * K] -> bfloat16 [M or more, E * N]
 
-    N and K are multiples of 128, and a tile has `rows` rows.
+    N is a multiple of 128, K is padded to one, and a tile has `rows` rows. `into` takes the place
+    of the result, and may have more columns after each matrix's, which it keeps.
     """
     x, (outputs, inputs) = pad_to(x, round_up(len(x), rows), x.shape[1]), weights.shape
+    inputs, given = round_up(inputs, ALIGN), None if into is None else mosaic.new_ref(into[None])
     product = product_of((weights.matrices,), False, rows, experts=weights.count * len(x) // rows)
     tiles = choose(product, target)
 
-    def body(x_ref: Ref, matrix: Any, tables: Any, out_ref: Ref, *scratch: Any) -> None:
+    def body(x_ref: Ref, matrix: Any, tables: Any, *refs: Any) -> None:
+        out_ref, *scratch = refs if given is None else (given, *refs)
         own, place = lax.axis_index("matrix"), Place(lax.axis_index("m"), lax.axis_index("n"), 0)
         source = x_ref.at[:, pl.ds(own * inputs, inputs)]
-        destination = out_ref.at[:, :, pl.ds(own * outputs, outputs)]
+        destination = out_ref.at[:, :, pl.ds(own * (out_ref.shape[2] // weights.count), outputs)]
         block = Block(tiles, target, place, source, tables, destination, *scratch)
         run_block(block, (matrix,), own * (outputs // PANEL))
 
-    return mosaic.kernel(
+    result = jax.ShapeDtypeStruct((1, len(x), weights.count * outputs), x.dtype)
+    made = mosaic.kernel(
         body,
         f"sliced_matmul_{outputs}x{inputs}",
         target,
         {"m": len(x) // tiles.rows, "matrix": weights.count, "n": outputs // PANEL // tiles.panels},
-        out_type=jax.ShapeDtypeStruct((1, len(x), weights.count * outputs), x.dtype),
+        out_type=result if given is None else (),
         scratch_types=scratch_for(tiles, 1),
-    )(x, flattened(weights.matrices), tables_of([(weights.matrices,)], target))[0]
+    )(x, flattened(weights.matrices), tables_of([(weights.matrices,)], target))
+    return (made if given is None else mosaic.freeze(given))[0]
 
 
 def _launch(

@@ -34,3 +34,13 @@ def add_norm(
         return kernel.add_norm(residual, partials, scale, eps, dtype, target)
     sums = partials if isinstance(partials, jax.Array) else total(partials)[None]
     return (native if choice.native else reference).add_norm(residual, sums, scale, eps, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "target"))
+def add_up(partials: Partials, *, dtype: str, target: Target) -> jax.Array:
+    """`total` in `dtype`, for a matmul. Unlike XLA's kernel, this one lets that start early."""
+    if not choose_add_norm(target).kernel:
+        return total(partials).astype(dtype)
+    from pallas_kernels.norm import kernel
+
+    return kernel.add_up(partials, jax.eval_shape(total, partials).shape, dtype, target)

@@ -37,7 +37,7 @@ def add_norm(
 ) -> tuple[jax.Array, jax.Array]:
     rows, size = residual.shape
     padded = round_up(size, _THREADS)
-    vector = next(width for width in (4, 2, 1) if padded % (_THREADS * width) == 0)
+    vector = _vector(padded)
     pieces = _pieces(padded // (_THREADS * vector)) if target.is_hopper else 1
     blocks, width = pieces if rows <= _FEW_ROWS and not target.interpret else 1, padded // pieces
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=vector)
@@ -73,6 +73,26 @@ def add_norm(
     )
     residual, normed = run(*(_padded(x, padded) for x in (residual, partials, scale)))
     return residual[:, :size], normed[:, :size]
+
+
+def add_up(partials: Partials, shape: tuple[int, ...], dtype: str, target: Target) -> jax.Array:
+    """A block takes a row."""
+    (rows, size), padded = shape, round_up(shape[1], _THREADS)
+    layout = plgpu.Layout.WG_STRIDED((padded,), vec_size=_vector(padded))
+
+    def body(partials_ref: Ref, out_ref: Ref) -> None:
+        row = lax.axis_index("row")
+        load = functools.partial(plgpu.load, layout=layout, optimized=False)
+        mosaic.wait_for_earlier_kernels(target, brief=True)
+        out_ref[row] = functools.reduce(jnp.add, _terms(partials_ref, row, load)).astype(dtype)
+
+    out_type = jax.ShapeDtypeStruct((rows, padded), dtype)
+    run = mosaic.kernel(body, "add_up", target, {"row": rows}, out_type=out_type)
+    return run(_padded(partials, padded))[:, :size]
+
+
+def _vector(size: int) -> int:
+    return next(width for width in (4, 2, 1) if size % (_THREADS * width) == 0)
 
 
 def _pieces(vectors: int) -> int:

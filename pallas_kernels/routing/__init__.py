@@ -1,10 +1,12 @@
 """Chooses each token's experts, and how much each one counts."""
 
 import functools
+from typing import Any
 
 import jax
 
-from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul
+from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul
+from pallas_kernels.partials import total
 from pallas_kernels.routing import reference
 from pallas_kernels.routing.reference import Routing
 from pallas_kernels.target import Choice, Target
@@ -37,33 +39,41 @@ def route(
     return ids, shares
 
 
-def can_route_beside(target: Target, shared_size: int) -> bool:
-    return choose_route(target).kernel and choose_matmul(target).kernel and not shared_size % ALIGN
+def can_route_beside(target: Target, *sizes: int) -> bool:
+    """With products of these sizes."""
+    aligned = not any(size % ALIGN for size in sizes)
+    return choose_route(target).kernel and choose_matmul(target).kernel and aligned
 
 
 @functools.partial(jax.jit, static_argnames=("routing", "tokens", "target"))
 def route_beside(
     x: jax.Array,
     router: Weight,
-    gate: Weight,
-    up: Weight,
-    bias: jax.Array | None,
+    shared: tuple[Weight, ...],
+    bias: jax.Array | None = None,
+    narrow: Weight | None = None,
     *,
     routing: Routing,
     tokens: int,
     target: Target,
 ) -> tuple[jax.Array, ...]:
-    """For decoding: `route` on the router's product, and then a shared expert's `gated_matmul`.
+    """For decoding: `route` on the router's product, and then x's other products in its dtype.
 
-    If it `can_route_beside`, that takes two kernels and not four. M is a multiple of 8.
+    shared  a shared expert's gate and up, for `gated_matmul`, or its up, for `squared_matmul`
+    narrow  any projection into the experts' latent space
+
+    If it `can_route_beside`, all of that takes two kernels. M is a multiple of 8.
     """
-    size, how = up.shape[0], {"target": target, "prefill": False}
-    if not can_route_beside(target, size):
-        routed = route(
-            matmul(x, router, **how), bias, routing=routing, tokens=tokens, target=target
-        )
-        return *routed, gated_matmul(x, gate, up, **how)
+    others, how = [] if narrow is None else [narrow], {"target": target, "prefill": False}
+    beside = [("gated" if shared[1:] else "squared", shared[0].shape[0])]
+    beside += [("plain", weight.shape[0]) for weight in others]
+    if not can_route_beside(target, *(size for _, size in beside)):
+        logits = matmul(x, router, **how)
+        routed = route(logits, bias, routing=routing, tokens=tokens, target=target)
+        activated: Any = gated_matmul if shared[1:] else squared_matmul
+        plain = (total(matmul(x, weight, **how)).astype(x.dtype) for weight in others)
+        return *routed, activated(x, *shared, **how), *plain
     from pallas_kernels.routing import kernel
 
-    partials = matmul(x, stack([gate, up, router]), spare_columns=True, **how)
-    return kernel.route(partials, bias, routing, tokens, target, size)
+    partials = matmul(x, stack([*shared, *others, router]), spare_columns=True, **how)
+    return kernel.route(partials, bias, routing, tokens, target, beside)

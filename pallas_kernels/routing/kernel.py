@@ -4,6 +4,8 @@ It compares floats by their bits, because a warp reduces integers in one instruc
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.matmul.activation import activate_tile, tiles_of
+from pallas_kernels.matmul.activation import FINISHES, activate_tile, tiles_of
 from pallas_kernels.mosaic import EACH_WARP, LANES, Ref
 from pallas_kernels.routing.reference import TINY, Routing
 from pallas_kernels.target import Target
@@ -27,47 +29,57 @@ def route(
     routing: Routing,
     tokens: int,
     target: Target,
-    shared_size: int = 0,
+    beside: Sequence[tuple[str, int]] = (),
 ) -> tuple[jax.Array, ...]:
-    """A shared expert's gate and up may come before the logits. More blocks then activate them."""
+    """Other products may come before the logits, each with one of `FINISHES` and its size.
+
+    More blocks then finish those, as further results.
+    """
     (_, rows, columns), width = partials.shape, round_up(routing.experts, LANES)
-    inner = [jax.ShapeDtypeStruct((rows, shared_size), jnp.bfloat16)] if shared_size else []
+    inner = [jax.ShapeDtypeStruct((rows, size), jnp.bfloat16) for _, size in beside]
+    starts = [0, *itertools.accumulate(size * FINISHES[kind][1] for kind, size in beside)]
+    firsts = list(itertools.accumulate(map(tiles_of, inner), initial=tokens))
 
     def body(partials_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, *inner: Ref) -> None:
-        block = lax.axis_index("block")
+        block, bias = (
+            lax.axis_index("block"),
+            None if bias_ref is None else mosaic.load_padded(bias_ref),
+        )
         mosaic.wait_for_earlier_kernels(target)
 
         @pl.when(block < tokens)
         def _() -> None:
-            logits_ref = partials_ref.at[:, block, 2 * shared_size :]
-            Ranking(logits_ref, bias_ref, routing).store(ids_ref.at[block], shares_ref.at[block])
+            logits_ref = partials_ref.at[:, block, starts[-1] :]
+            Ranking(logits_ref, bias, routing).store(ids_ref.at[block], shares_ref.at[block])
 
-        if inner:
-            pl.when(block >= tokens)(lambda: activate_tile(partials_ref, inner[0], block - tokens))
+        for index, kind in enumerate(kind for kind, _ in beside):
+            refs, tile = (
+                (partials_ref.at[:, :, starts[index] :], inner[index]),
+                block - firsts[index],
+            )
+            finish = functools.partial(activate_tile, *refs, tile, kind)
+            pl.when((tile >= 0) & (block < firsts[index + 1]))(finish)
 
     out_type = (
         jax.ShapeDtypeStruct((tokens, routing.chosen), jnp.int32),
         jax.ShapeDtypeStruct((tokens, routing.chosen + routing.shared_gate), jnp.float32),
         *inner,
     )
-    grid = {"block": tokens + sum(map(tiles_of, inner))}
-    return mosaic.kernel(body, "route", target, grid, out_type=out_type)(
-        pad_to(partials, max(2 * shared_size + width, columns)),
-        None if bias is None else pad_to(bias, width),
-    )
+    run = mosaic.kernel(body, "route", target, {"block": firsts[-1]}, out_type=out_type)
+    return run(pad_to(partials, max(starts[-1] + width, columns)), bias)
 
 
 class Ranking:
     """One token's experts, from the partial sums [S, E or more] of its logits."""
 
-    def __init__(self, logits_ref: Ref, bias_ref: Ref, routing: Routing) -> None:
+    def __init__(self, logits_ref: Ref, bias: jax.Array | None, routing: Routing) -> None:
         load = functools.partial(plgpu.load, layout=EACH_WARP, optimized=False)
         splits, width = range(logits_ref.shape[0]), round_up(routing.experts, LANES)
         logits = functools.reduce(jnp.add, (load(logits_ref.at[i, :width]) for i in splits))
         self._gates = [logits_ref[i, routing.experts] for i in splits if routing.shared_gate]
         self._routing, self._scores = routing, _scores(logits, routing)
-        keys = self._scores if bias_ref is None else self._scores + load(bias_ref)
-        keys, self._columns = lax.bitcast_convert_type(keys, jnp.int32), _columns(keys)
+        keys = self._scores if bias is None else self._scores + bias
+        keys, self._columns = lax.bitcast_convert_type(keys, jnp.int32), mosaic.columns_of(keys)
         keys = jnp.where(keys < 0, _LEAST - keys, keys)
         self._keys = jnp.where(self._columns < routing.experts, keys, _LEAST)
 
@@ -101,10 +113,6 @@ def _sigmoid(x: jax.Array) -> jax.Array:
 def _scores(logits: jax.Array, routing: Routing) -> jax.Array:
     if routing.scoring == "sigmoid":
         return _sigmoid(logits)
-    logits = jnp.where(_columns(logits) < routing.experts, logits, -jnp.inf)
+    logits = jnp.where(mosaic.columns_of(logits) < routing.experts, logits, -jnp.inf)
     powers = jnp.exp(logits - logits.max())
     return powers * (1 / powers.sum())
-
-
-def _columns(row: jax.Array) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, row.shape, 0, layout=EACH_WARP)

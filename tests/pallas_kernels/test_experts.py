@@ -5,6 +5,7 @@ import pytest
 
 import pallas_kernels as ops
 from pallas_kernels import HOPPER, PORTABLE, BiasedGlu, Routing, route, squared_matmul
+from pallas_kernels.partials import Mixture
 from tests.support.kernels import (
     KERNEL,
     ON_GPU,
@@ -58,7 +59,7 @@ def test_routing_beside_a_shared_expert_equals_float64(target):
     router, up = (random_weight(0, *pair, target) for pair in shapes.items())
     x, gate = normal(0, 16, 128, dtype=jnp.bfloat16), random_weight(1, up.shape, "q8_0", target)
     how = {"routing": routing, "tokens": 11, "target": target}
-    ids, shares, inner = run(ops.route_beside, x, router, gate, up, None, **how)
+    ids, shares, inner = run(ops.route_beside, x, router, (gate, up), **how)
 
     logits, gates, ups = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in (router, gate, up))
     powers = np.exp(logits[:11])
@@ -67,6 +68,31 @@ def test_routing_beside_a_shared_expert_equals_float64(target):
     want = np.column_stack([-np.sort(-scores)[:, :2], powers[:, 5] / (1 + powers[:, 5])])
     np.testing.assert_allclose(shares, want, rtol=1e-4)
     assert error(inner, gates / (1 + np.exp(-gates)) * ups) < ROUNDINGS
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_routing_beside_a_latent_projection_equals_float64(target):
+    routing = Routing(37, 3, "sigmoid", normalise=False)
+    shapes = {(37, 128): "bfloat16", (256, 128): "q8_0", (128, 128): "q4_0"}
+    router, up, narrow = weights = [random_weight(0, *pair, target) for pair in shapes.items()]
+    x, bias = normal(0, 8, 128, dtype=jnp.bfloat16), (normal(1, 37) / 4).at[35].set(2)
+    how = {"routing": routing, "tokens": 5, "target": target}
+    ids, _, inner, latent = run(ops.route_beside, x, router, (up,), bias, narrow, **how)
+
+    logits, ups, latents = (f64(x) @ f64(w.dequantize(jnp.float32)).T for w in weights)
+    keys = 1 / (1 + np.exp(-logits[:5])) + f64(bias)
+    np.testing.assert_array_equal(ids, np.argsort(-keys)[:, :3])
+    assert error(inner, np.maximum(ups, 0) ** 2) < ROUNDINGS
+    assert error(latent, latents) < ROUNDINGS / 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_mixture_is_added_up_with_zeros_after_its_tokens(target):
+    results, shares, places = normal(0, 6, 200), normal(1, 3, 2), np.arange(6)[::-1].reshape(3, 2)
+    mixture = Mixture(results, jnp.asarray(places, jnp.int32), shares, None, (8, 200))
+    got = run(ops.add_up, mixture, dtype="bfloat16", target=target)
+    assert error(got[:3], np.einsum("trn,tr->tn", f64(results)[places], f64(shares))) < 2**-8
+    assert got.shape == (8, 200) and not f64(got[3:]).any()
 
 
 @runs_kernels
@@ -81,7 +107,7 @@ def test_a_lone_tokens_mixture_has_the_bits_that_it_has_among_others(formats):
     assert ops.can_mix_alone(KERNEL, routing, down, shared[2])
     alone = run(ops.mix_alone, x, router, shared, (*first, down), routing=routing, target=KERNEL)
 
-    arguments = (x, router, *shared[:2], None)
+    arguments = (x, router, shared[:2])
     ids, shares, inner = ops.route_beside(*arguments, routing=routing, tokens=2, target=KERNEL)
     sums = ops.matmul(inner, shared[2], **how)
     together = ops.mix_experts(x, ids, shares, first, down, shared=sums, **how)
