@@ -29,7 +29,7 @@ from pallas_kernels import (
     choose_segment_attention,
 )
 from pallas_kernels.experts.dispatch import most_tiles, tile_rows
-from pallas_kernels.matmul.tiles import Product, by_rule
+from pallas_kernels.matmul.tiles import most_splits
 
 # The most that a decode step's kernels split a product, and a sequence's pages, on any card.
 _PRODUCT_SPLITS, _PAGE_SPLITS = 8, 64
@@ -86,10 +86,8 @@ def _drafting_bytes(config: ModelConfig, drafter: DrafterConfig, setup: Setup) -
 
 
 def _splits(outputs: int, inputs: int, target: Target) -> int:
-    """A decode step's partial sums of a product. FP8's are split the most."""
-    if not choose_matmul(target).kernel:
-        return 1
-    return by_rule(Product(((("fp8", outputs),),), inputs, False, 8), target).splits
+    """A decode step's partial sums of a product."""
+    return most_splits(outputs, inputs, target) if choose_matmul(target).kernel else 1
 
 
 def _block_bytes(block: BlockShape, config: ModelConfig, setup: Setup) -> int:

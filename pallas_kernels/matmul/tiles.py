@@ -7,6 +7,7 @@ follow a target's processors and shared memory.
 import dataclasses
 import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -155,6 +156,17 @@ def measured() -> dict[str, Any]:
     return json.loads(TABLE.read_text())
 
 
+def most_splits(outputs: int, inputs: int, target: Target) -> int:
+    """Of a decode step's plain product, in any format. The rule splits FP8 the most."""
+    splits = [by_rule(Product(((("fp8", outputs),),), inputs, False, 8), target).splits]
+    for name, entry in measured().get(target.kind, {}).items():
+        kind, parts, _, size, *_ = name.split()
+        width = sum(map(int, re.findall(r"(\d+):", parts)))
+        if (kind, int(size)) == ("matmul", inputs) and 0 <= width - outputs < 2 * ALIGN:
+            splits.append(entry.get("splits", 1))
+    return max(splits)
+
+
 def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tiles:
     tiles = _fastest(product, target.processors, fused)
     if target.is_hopper and product.experts and product.gated and not product.prefill:
@@ -237,6 +249,9 @@ def _for_dense(product: Product, processors: int, outputs: int, activate: bool) 
         splits = 2
     if product.looks_up and not whole:  # Only four blocks with tables fit a processor at once.
         splits = max(splits, min(round(16 * processors * PANEL / outputs), inputs // unit, 4))
+    if product.looks_up and "bfloat16" in product.formats and rows <= 32:
+        # A stage of bfloat16 is eight times as large, and every block has room for those.
+        return Tiles(round_up(rows, 8), 1, STRIP, 3 if rows <= 8 else 2, splits)
     if rows > 32:
         depth, stages = (64, 3) if bits == 16 else (128, 2)
         return Tiles(64 if rows <= 64 else 128, 1 if activate else 2, depth, stages, splits)

@@ -188,3 +188,12 @@ def test_a_shipped_entry_lowers_at_row_counts_that_were_not_timed(name, entry, m
         x = jax.ShapeDtypeStruct((rows, product.inputs), jnp.bfloat16)
         assert "mosaic_gpu" in lower_for_cuda(kernel.matmul, x, weights, **how)
     assert asked == {name}
+
+
+@pytest.mark.parametrize(
+    ("parts", "inputs"),
+    [((("nvfp4", 18560),), 4096), ((("q6_k", 8192), ("q4_k", 4224)), 2048), ((("fp8", 640),), 512)],
+)
+def test_a_plan_counts_at_least_the_partial_sums_that_a_product_makes(parts, inputs):
+    product = Product((parts,), inputs, False, 8)
+    assert most_splits(product.outputs - 64, inputs, HOPPER) >= choose(product, HOPPER).splits > 1
