@@ -7,7 +7,6 @@ process, and then finds it by its hash without reading the text. Executables sto
 
 import contextlib
 import functools
-import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -54,9 +53,12 @@ def kernels_compiled(
     kernels = {one["kernel_hash"]: one for one in map(settings_of, kernel_calls(module.operation))}
     new = [settings for name, settings in kernels.items() if name not in _compiled]
     with ThreadPoolExecutor(_THREADS, "compile-kernel") as threads:
-        # Once the main thread has returned, a pool takes no work.
-        each: Any = threads.map if threading.main_thread().is_alive() else map
-        list(each(functools.partial(_compile, device, options), new))
+        compile_one = functools.partial(_compile, device, options)
+        try:
+            results = threads.map(compile_one, new)
+        except RuntimeError:  # Once the main thread has returned, a pool takes no work.
+            results = map(compile_one, new)
+        list(results)
     with kernels_named(lowered):
         yield
 

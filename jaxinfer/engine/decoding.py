@@ -148,7 +148,10 @@ class Decoding:
         pending: Pending[Any] = launch.tokens if isinstance(launch, Decode) else launch.rounds
         # Nobody watches a forced reply come.
         if step.steps > 1 and not step.streams[0].job.forced and isinstance(pending, Stepwise):
-            yield from ((1, part) for part in pending.steps())
+            for part in pending.steps():
+                began = time.perf_counter()
+                yield 1, part
+                asked += (time.perf_counter() - began) / step.steps  # What one token costs.
             self._pace.read(asked + pending.launch_seconds(), time.perf_counter(), step.steps)
             return
         whole = pending.result()

@@ -15,6 +15,7 @@ from jaxinfer.layers.orders import weight_and_order
 from jaxinfer.layers.shapes import MlpShape, MoeShape
 from jaxinfer.layers.spec import Provider, WeightSpec
 from jaxinfer.layers.split import ONE, Split
+from pallas_kernels.matmul import fp8
 
 
 class Moe(nnx.Module):
@@ -24,10 +25,12 @@ class Moe(nnx.Module):
         count, width = shape.experts, shape.latent_size or hidden
         owned, inner = split.experts(count), split.expert_width(shape.size)
         assert not (shape.shared_gate and shape.latent_size), "their results are added as one"
+        specs: list[WeightSpec] = []
 
         def experts(part: str, outputs: int, inputs: int, **shards: Any) -> tuple[Any, Any]:
             source = (f"{name}.experts.{part}_proj.weight", (count * outputs, inputs))
             spec = WeightSpec((source,), experts=count, owned=owned, **shards)
+            specs.append(spec)
             return weight_and_order(provide(spec))
 
         def biases(part: str, outputs: int) -> nnx.Param | None:
@@ -54,6 +57,7 @@ class Moe(nnx.Module):
         self.gate = experts("gate", shape.size, width, rows=(inner,))[0] if shape.gated else None
         self.up, self.order = experts("up", shape.size, width, rows=(inner,))
         self.down = experts("down", width, shape.size, columns=inner)[0]
+        self.keeps_blocks = all(spec.keeps_blocks(*fp8.BLOCK) for spec in specs)
         self.gate_bias, self.up_bias = biases("gate", shape.size), biases("up", shape.size)
         self.down_bias = biases("down", width)
         self.widen = latent("fc2", hidden, width)
@@ -134,7 +138,9 @@ class Moe(nnx.Module):
             after=after,
             orders=None if self.order is None else self.order.of_experts(),
             sets=sets,
-            **compute.for_matmul,
+            target=compute.target,
+            prefill=compute.prefill,
+            fp8_rows=compute.fp8_rows if self.keeps_blocks or compute.fp8_rows == "token" else None,
         )
         if self.widen is None:
             return mixed

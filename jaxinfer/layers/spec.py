@@ -43,6 +43,16 @@ class WeightSpec:
     def is_divided(self) -> bool:
         return any(part and part.ranks > 1 for part in (*self.rows, self.columns, self.owned))
 
+    def keeps_blocks(self, rows: int, columns: int) -> bool:
+        """Whether each source, expert and shard begins at the edge of a block of this size."""
+
+        def is_aligned(part: Partition | None, unit: int) -> bool:
+            return part is None or part.ranks == 1 or part.is_aligned(unit)
+
+        whole_rows = all(outputs // (self.experts or 1) % rows == 0 for outputs, _ in self.shapes)
+        shards = [is_aligned(self.columns, columns), *(is_aligned(one, rows) for one in self.rows)]
+        return whole_rows and all(shards)
+
 
 Provider = Callable[[WeightSpec], Any]
 

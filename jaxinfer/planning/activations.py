@@ -1,7 +1,6 @@
 """Whether prefill multiplies FP8 weights by FP8 activations, and with which scales."""
 
 from jaxinfer.errors import OptionError
-from jaxinfer.layers.partition import Partition
 from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.options import Options
 from jaxinfer.planning.stored import StoredModel
@@ -26,30 +25,33 @@ def fp8_scheme(model: StoredModel, options: Options, weights: WeightLayout) -> f
 def obstacle(model: StoredModel, weights: WeightLayout) -> str | None:
     if choose_matmul(weights.target).kernel and not weights.target.is_hopper:
         return "the kernels multiply in FP8 only on Hopper GPUs"
-    own = set(weights.text_runs)
-    found = [
-        (spec, run.packing.held)
-        for spec, runs in weights.pieces.items()
-        for run in runs
-        if isinstance(run, Run) and run in own
-        if spec.name.startswith("model.layers.") and run.packing.held in fp8.FORMATS
-    ]
+    found = _fp8_matrices(weights)
+    blocked = [spec for spec, format in found if format == "fp8_block"]
     if not found:
         return "no layer has FP8 weights"
-    blocked = [spec for spec, format in found if format == "fp8_block"]
     if blocked and model.fp8_activations != "block":
         return "the checkpoint does not declare FP8 activations with blocks of 128 inputs"
+    has_dense = any(not spec.experts for spec, _ in found)
     for spec in blocked:
-        if not _keeps_blocks(spec):
+        if not (spec.keeps_blocks(*fp8.BLOCK) or (spec.experts and has_dense)):
             return f"{spec.name} is cut inside a block of scales"
     return None
 
 
-def _keeps_blocks(spec: WeightSpec) -> bool:
-    def is_aligned(part: Partition | None, unit: int) -> bool:
-        return part is None or part.ranks == 1 or part.is_aligned(unit)
+def cuts_experts(weights: WeightLayout) -> bool:
+    """Whether a mesh cuts their blocks of scales, so that they alone keep 16-bit activations."""
+    experts = [spec for spec, _ in _fp8_matrices(weights) if spec.experts]
+    whole = all(spec.keeps_blocks(*fp8.BLOCK) for spec in experts)
+    return weights.config.fp8_activations == "block" and not whole
 
-    rows, columns = fp8.BLOCK
-    whole_rows = all(outputs // (spec.experts or 1) % rows == 0 for outputs, _ in spec.shapes)
-    shards = [is_aligned(spec.columns, columns), *(is_aligned(part, rows) for part in spec.rows)]
-    return whole_rows and all(shards)
+
+def _fp8_matrices(weights: WeightLayout) -> list[tuple[WeightSpec, str]]:
+    """With their formats. Latent attention's matrices for each head never multiply in FP8."""
+    own = set(weights.text_runs)
+    return [
+        (spec, run.packing.held)
+        for spec, runs in weights.pieces.items()
+        for run in runs
+        if isinstance(run, Run) and run in own and run.packing.held in fp8.FORMATS
+        if spec.name.startswith("model.layers.") and (".experts." in spec.name or not spec.experts)
+    ]

@@ -130,6 +130,10 @@ def _unread_bytes(weights: WeightLayout) -> tuple[int, int]:
 
 
 def _activations_note(sizing: Sizing) -> str | None:
+    if activations.cuts_experts(sizing.weights):
+        return (
+            "prefill uses FP8 activations, except for experts: the mesh cuts their scales' blocks"
+        )
     if sizing.options.activations != "auto" or not sizing.model.fp8_activations:
         return None
     if sizing.weights.config.fp8_activations:

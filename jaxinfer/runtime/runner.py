@@ -1,7 +1,6 @@
 """The engine's `Runner` on a JAX device. It launches compiled programs and traces nothing."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -346,8 +345,6 @@ class DeviceRunner:
         if self._mailbox is None:
             return self._step(name, convert)
         serials = self._mailbox.expect()
-        if not threading.main_thread().is_alive():  # A pool then takes no work.
-            return self._step(name, convert)
         if self._changes:
             self._send_changes()
         program, copy, state = self._run[name], self._run["copy records"], self._state
@@ -359,7 +356,11 @@ class DeviceRunner:
             records.copy_to_host_async()
             return Launched(records, time.perf_counter() - began)
 
-        self._launch = self._launcher.submit(launch)
+        try:
+            self._launch = self._launcher.submit(launch)
+        except RuntimeError:  # Once the main thread has returned, a pool takes no work.
+            launched, self._launch = launch(), Future()
+            self._launch.set_result(launched)
         return PostedBurst(self._launch, self._mailbox, serials, k + 1, convert)
 
     def _send_changes(self) -> None:

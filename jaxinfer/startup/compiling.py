@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,7 @@ def _workers(origin: str, count: int) -> Iterator[list[Connection]]:
     spawn = multiprocessing.get_context("spawn")
     (watched, held), pairs = spawn.Pipe(False), [spawn.Pipe() for _ in range(count * _THREADS)]
     ours, theirs = map(list, zip(*pairs, strict=True))
+    resource_tracker.ensure_running()  # Starting it would undo the mask below.
     with ExitStack() as stack:
         # They inherit the mask, so this process alone decides what an interrupt does.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -94,7 +96,7 @@ def _work(origin: str, watched: Connection, pipes: list[Connection]) -> None:
     planning = threading.Lock()
 
     def serve(pipe: Connection) -> None:
-        with suppress(EOFError, ConnectionError):
+        with pipe, suppress(EOFError, ConnectionError):
             while True:
                 name, key = pipe.recv()
                 try:

@@ -41,7 +41,8 @@ def compile_model(
         ),
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Programs to compile at once; by default, by cores.")
+        int | None,
+        typer.Option(min=1, help="Threads or processes that compile; by default, by cores."),
     ] = None,
     random_weights: RandomWeights = False,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -93,6 +94,25 @@ def test_shards_that_cut_a_block_of_scales_keep_their_activations(tmp_path):
     assert found["activations"] == "bfloat16" and any("cut inside" in n for n in found["notes"])
 
 
+def fp8_moe(tmp_path, pattern):
+    """A folder whose matching matrices are FP8 in blocks, and one with their values."""
+    source = write_family(tmp_path / "source", "qwen3_moe", kernels=True, moe_intermediate_size=128)
+    config, tensors = read_folder(source)
+    write = functools.partial(fp8, scale="weight_scale_inv", block=(128, 128))
+    stored, exact = quantised(tensors, lambda name: write if re.search(pattern, name) else None)
+    declared = {"quantization_config": LAYOUTS["fp8_block"].config | DYNAMIC}
+    folder = write_folder(tmp_path / "model", config | declared, stored)
+    return folder, write_folder(tmp_path / "plain", config, exact)
+
+
+def test_experts_that_a_mesh_cuts_inside_a_block_alone_keep_their_activations(tmp_path):
+    model = str(fp8_moe(tmp_path, r"experts\.|[qkv]_proj")[0])
+    for mesh, is_cut in (("tp=2", True), ("ep=2", False)):
+        found = planned(model, "h100", mesh=mesh)
+        assert found["activations"] == "fp8"
+        assert any("except for experts" in note for note in found["notes"]) == is_cut
+
+
 @pytest.mark.usefixtures("no_early_compiles")
 @pytest.mark.parametrize(
     ("layout", "changes", "preset"),
@@ -121,13 +141,9 @@ def test_experts_round_their_inputs_as_compressed_tensors_does(tmp_path, monkeyp
     """Only they are FP8, so nothing else can bring the logits near."""
     import torch
 
-    config, tensors = read_folder(write_family(tmp_path / "source", "qwen3_moe", kernels=True))
-    write = functools.partial(fp8, scale="weight_scale_inv", block=(128, 128))
-    stored, exact = quantised(tensors, lambda name: write if ".experts." in name else None)
-    declared = {"quantization_config": LAYOUTS["fp8_block"].config | DYNAMIC}
-    folder = write_folder(tmp_path / "model", config | declared, stored)
-    model = oracle(write_folder(tmp_path / "plain", config, exact), experts_implementation="eager")
-    prompt = [token % config["vocab_size"] for token in PROMPT]
+    folder, plain = fp8_moe(tmp_path, r"experts\.")
+    model = oracle(plain, experts_implementation="eager")
+    prompt = [token % model.config.vocab_size for token in PROMPT]
     with torch.no_grad():
         unrounded = model(torch.tensor([prompt])).logits[0].numpy()
         quantise_inputs(model, "FP8_BLOCK", dense=False)

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import HOPPER, Experts, gated_matmul, matmul, mix_experts, repack, stack, total
+from pallas_kernels import (
+    HOPPER,
+    BiasedGlu,
+    Experts,
+    gated_matmul,
+    matmul,
+    mix_experts,
+    repack,
+    stack,
+    total,
+)
 from pallas_kernels.formats.layouts import LAYOUTS
 from pallas_kernels.matmul import decoders, fp8
 from pallas_kernels.matmul.persistent.schedule import Schedule, choose_schedule
@@ -185,6 +195,19 @@ def test_only_fp8_ties_a_product_to_one_kernel():
     many = dataclasses.replace(product, rows=4096)
     assert choose_schedule(many, 1, HOPPER)
     assert choose_schedule(many, 1, dataclasses.replace(HOPPER, architecture="sm_120")) is None
+
+
+@lowers_kernels
+def test_fp8_experts_lower_for_cuda_with_biases_padding_and_some_absent():
+    def experts(shape):
+        one = weight_type(shape, "fp8", HOPPER)
+        return Experts(jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), one))
+
+    glu = BiasedGlu(jnp.zeros((3, 144)), jnp.zeros((3, 144)), jnp.zeros((3, 320)), 1.7, 7.0)
+    x, ids = jnp.zeros((64, 320), jnp.bfloat16), jnp.zeros((64, 2), int)
+    arguments = (x, ids, ids * 1.0, (experts((144, 320)),) * 2, experts((320, 144)), None, glu)
+    text = lower_for_cuda(mix_experts, *arguments, sets=2, prefill=True, fp8_rows="token")
+    assert "fp8_rows" in text and "scatter_rows" in text
 
 
 @lowers_kernels

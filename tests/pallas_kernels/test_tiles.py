@@ -8,7 +8,7 @@ import pytest
 
 from pallas_kernels import HOPPER
 from pallas_kernels.matmul import tiles
-from pallas_kernels.matmul.tiles import Product, Tiles, by_rule, choose
+from pallas_kernels.matmul.tiles import Product, Tiles, by_rule, choose, most_splits
 from pallas_kernels.weights import Stacked
 from tests.support.kernels import (
     KERNEL,

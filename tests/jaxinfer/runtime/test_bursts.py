@@ -15,7 +15,7 @@ from jaxinfer.runtime.bursts import Launched, Mailbox, PostedBurst
 from jaxinfer.service import Service
 from jaxinfer.steps.state import BURST, MAILBOX_STEPS, RECORD_SIZE
 from tests.support.families import write_family
-from tests.support.kernels import ON_GPU, thorough
+from tests.support.kernels import ON_GPU, lower_for_cuda, lowers_kernels, thorough
 from tests.support.packed import fewer_programs
 from tests.support.serving import answers, ask, ids
 
@@ -63,6 +63,16 @@ def test_steps_that_are_no_longer_in_the_mailbox_come_from_the_result(mailbox):
     assert list(steps) == RECORDS[:, None].tolist()
 
 
+@lowers_kernels
+def test_the_kernel_lowers_for_cuda():
+    def post(values, envelope, target):
+        return ops.post(values, 4 * RECORD_SIZE, envelope, target)
+
+    assert "post" in lower_for_cuda(
+        jax.jit(post, static_argnames="target"), RECORDS, RECORDS[0, :4]
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [{"spec": "off"}, thorough({"spec": "ngram", "k": 3})])
 def test_a_reply_in_bursts_is_the_same_and_comes_step_by_step(drafts, tmp_path, monkeypatch):
@@ -81,6 +91,8 @@ def test_a_reply_in_bursts_is_the_same_and_comes_step_by_step(drafts, tmp_path, 
         singly = answers(service, requests)
         assert not found
         pace.keeps_up = False
+        assert answers(service, requests) == singly
+        service.runner._launcher.shutdown()  # As the main thread's return does.
         assert answers(service, requests) == singly
     assert len(found) >= 24
     if ON_GPU:
