@@ -1,6 +1,7 @@
 """An estimate of a step's temporaries, in bytes. XLA knows them only once it has compiled."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 
@@ -85,6 +86,7 @@ def _drafting_bytes(config: ModelConfig, drafter: DrafterConfig, setup: Setup) -
     return 4 * (tapped + columns * control.decode_rows)
 
 
+@functools.cache
 def _splits(outputs: int, inputs: int, target: Target) -> int:
     """A decode step's partial sums of a product."""
     return most_splits(outputs, inputs, target) if choose_matmul(target).kernel else 1

@@ -1,20 +1,18 @@
-"""Readies the device on other threads. Each stage takes a GPU's driver over a second."""
+"""Readies the device on other threads. Each stage takes a GPU's driver about a second."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from jaxinfer.options import Options
 
 
-@contextmanager
-def starting_jax(options: Options) -> Iterator[None]:
+def start_jax(options: Options) -> None:
     # Imported late, so that a mistyped name or option is refused before JAX starts.
     from jaxinfer.planning.device import find_device
 
     with ThreadPoolExecutor(1, "jaxinfer-start") as thread:
         started = thread.submit(find_device, options.memory_fraction)
-        yield
+        import jaxinfer.planning.plan  # noqa: F401  # It takes about as long.
+
         started.result()
 
 

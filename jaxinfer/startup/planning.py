@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,7 @@ from jaxinfer.options import Options
 from jaxinfer.params import SamplingParams, with_defaults
 from jaxinfer.recipes import Recipe, find_recipe, read_recipe, shipped_recipes
 from jaxinfer.startup.defaults import checkpoint_defaults
-from jaxinfer.startup.device import starting_jax, take_pool
+from jaxinfer.startup.device import start_jax, take_pool
 from jaxinfer.startup.drafters import Found, check_vocabulary, find_drafter
 from jaxinfer.startup.replicas import Replicas, load_replicas
 from jaxinfer.startup.rope import with_rope_scaling
@@ -139,16 +139,17 @@ def plan_model(
     checkpoint = with_rope_scaling(checkpoint, chosen)
     draft = find_drafter(chosen, checkpoint, partial(_draft_headers, shipped=random_weights))
     notes = (*_notes(checkpoint, draft, chosen), *checkpoint.warnings)
-    with starting_jax(chosen) if card is None and group is None else nullcontext():
-        tokenizer = None if shipped else tokenizer_of(opened)
-        if chosen.chat_template is not None:
-            tokenizer = _with_template(tokenizer, chosen.chat_template)
-        asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
+    if card is None and group is None:
+        start_jax(chosen)
     if card is None:
-        check_span(chosen, asked.config, group)
+        check_span(chosen, checkpoint.config, group)
     if to_load and group is None and (random_weights or opened.absence is None):
         with _cache_errors():
             take_pool(chosen)
+    tokenizer = None if shipped else tokenizer_of(opened)
+    if chosen.chat_template is not None:
+        tokenizer = _with_template(tokenizer, chosen.chat_template)
+    asked = _ask(checkpoint, tokenizer, draft, chosen, sweep)
     plan = _plan(asked, chosen, random_weights, card)
     try:
         defaults = with_defaults(recipe.sampling, defaults)

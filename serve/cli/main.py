@@ -7,7 +7,7 @@ import signal
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to unwind yet.
-    gc.set_threshold(20_000)  # Imports and tracing make many objects, and almost no garbage.
+    gc.set_threshold(20_000, 100)  # Imports and tracing make many objects, and almost no garbage.
     from serve.batch.pump import Terminated
     from serve.cli import app, interrupts, stdout
     from serve.exiting import exit_soon

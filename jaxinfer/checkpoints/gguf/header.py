@@ -168,8 +168,17 @@ class _Reader:
 
     def _strings(self, count: int) -> list[str]:
         """Bytes that are not UTF-8 are kept apart, so that no token silently becomes another."""
-        take, number, errors = self._take, int.from_bytes, "surrogateescape"
-        return [take(number(take(8), "little")).decode(errors=errors) for _ in range(count)]
+        strings: list[str] = []
+        data, length_at = b"", struct.Struct("<Q").unpack_from
+        while left := count - len(strings):
+            # All that must belong to them: each one's length, and the next one's bytes if known.
+            size = 8 * left + (length_at(data)[0] if len(data) >= 8 else 0)
+            data, at = data + self._take(size - len(data)), 0
+            while at + 8 <= size and (end := at + 8 + length_at(data, at)[0]) <= size:
+                strings.append(data[at + 8 : end].decode("utf-8", "surrogateescape"))
+                at = end
+            data = data[at:]
+        return strings
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:
         if kind not in _NUMBERS:

@@ -210,6 +210,8 @@ def patch(after, skip, code, value):
         (patch(b"general.name", 0, "<I", 77), "general.name.* type 77"),
         (patch(b"general.name", 4, "<Q", 2**60), "general.name.* claims"),
         (patch(b"some.list", 8, "<Q", 2**40), "some.list.* claims"),
+        (patch(b"some.list", 16, "<Q", 2**40), "some.list.* claims to reach"),
+        (lambda data: data[: data.index(b"some.list") + 33], "is truncated.*some.list"),
         (patch(EMBEDDING, 0, "<I", 2**31), "token_embd.* dimensions"),
         (patch(EMBEDDING, 4, "<Q", 100), "token_embd.* no Q4_K"),
         (patch(EMBEDDING, 12, "<Q", 2**63), "token_embd.* has shape"),
@@ -224,6 +226,13 @@ def test_a_bad_file_is_refused_at_open(tmp_path, damage, reason):
     path.write_bytes(damage(path.read_bytes()))
     with refused(path, reason):
         open_checkpoint(str(path))
+
+
+@pytest.mark.parametrize("lengths", [[0] * 9, [300, 0, 0], [0, 0, 300], [*range(70), 5000, 1]])
+def test_a_list_has_the_strings_that_the_gguf_writer_was_given(tmp_path, lengths):
+    strings = [("aé☃" * length)[:length] for length in lengths]
+    metadata = tiny(tmp_path, metadata={"some.list": strings, "then": "the rest"}).metadata
+    assert (metadata["some.list"], metadata["then"]) == (strings, "the rest")
 
 
 def test_a_file_cut_after_opening_is_not_read_as_garbage(tmp_path):
