@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.target import Target
+from pallas_kernels.target import Choice, Target
 
 _THREADS = 128
 # Its operands are a value, and then the envelope.
@@ -18,8 +18,12 @@ _STORE = """{{ .reg .b32 index; .reg .b64 place, pair; .reg .pred within;
     mov.b64 pair, {{$0, $4}}; @within st.relaxed.sys.global.b64 [place], pair; }}"""
 
 
+def choose_post(target: Target) -> Choice:
+    return target.choose("post")
+
+
 def can_post(target: Target) -> bool:
-    return target.has_kernels and not target.interpret
+    return choose_post(target).kernel and not target.interpret
 
 
 def post(values: jax.Array, count: int, envelope: jax.Array, target: Target) -> jax.Array:

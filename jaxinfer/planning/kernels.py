@@ -29,7 +29,7 @@ class Kernels:
     portable_because: str | None = None  # Set if no op at all runs its GPU kernel.
     # Otherwise, the ops that run their references.
     fallbacks: tuple[ops.Choice, ...] = ()
-    # Those of a drafter or a tower, with their owner in the op's name. They cannot break exactness.
+    # Those that cannot break exactness: `post`, and a drafter's or a tower's, which are named so.
     other_fallbacks: tuple[ops.Choice, ...] = ()
     not_native: tuple[str, ...] = ()  # The slow ops that a CPU's native library lacks.
     lacks_library: bool = False  # Whether that library would run, if it were there and loaded.
@@ -86,7 +86,7 @@ def choose_kernels(model: StoredModel, options: Options, device: Device) -> Kern
         if tower := model.config.tower:
             choice = ops.choose_segment_attention(target, tower.head_dim)
             others.append(choice._replace(op=f"the tower's {choice.op}"))
-        kernels = Kernels(target, None, own, _fallbacks(others))
+        kernels = Kernels(target, None, own, _fallbacks([*others, ops.choose_post(target)]))
     if options.kernels == "pallas" and kernels.runs_references:
         raise OptionError(f"kernels='pallas' cannot run: {kernels.reasons}")
     if device.is_cpu and options.kernels == "auto":

@@ -72,7 +72,7 @@ def samples(every: bool = False) -> Iterator[Sample]:
     yield from map(fp8_rows, fp8.FORMATS)
     yield from (experts(format, True, rounds=True) for format in fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
-    yield from (shared_expert(), latent_experts(), norm(), mixing_norm(), sampling())
+    yield from (shared_expert(), latent_experts(), norm(), mixing_norm(), sampling(), posting())
     yield from map(segment_attention, segments.HEAD_SIZES)
 
 
@@ -471,3 +471,27 @@ def sampling() -> Sample:
         return jax.nn.one_hot(tokens, size)
 
     return _sample("sampling", "sample", False, len(filters), inputs, run)
+
+
+def posting() -> Sample:
+    """It crashes if the GPU cannot write there. Values that never arrive only delay tokens."""
+    values = np.arange(1, 151, dtype=np.int32).reshape(3, -1)
+
+    def inputs(_: Target) -> tuple[Any, ...]:
+        address = np.array([_pinned(2 * values.size).unsafe_buffer_pointer()], np.uint64)
+        return values, np.append(address.view(np.int32), np.array([0, 1], np.int32))
+
+    def run(target: Target, count: int, values: jax.Array, envelope: jax.Array) -> jax.Array:
+        rows = values[:count]
+        posted = ops.post(rows, rows.size, envelope, target) if ops.can_post(target) else rows
+        return posted.reshape(rows.shape)
+
+    return _sample("posting to pinned memory", "post", False, len(values), inputs, run)
+
+
+@functools.cache  # It must outlive the kernel.
+def _pinned(words: int) -> jax.Array:
+    mesh = jax.sharding.Mesh(jax.local_devices()[:1], "device")
+    host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.zeros(words, np.int32), host).block_until_ready()

@@ -59,6 +59,15 @@ def test_the_real_worker_reports_a_result_and_an_error():
     assert [check.check_here(name, off) for name in names] == [good, bad]
 
 
+def test_the_posting_sample_addresses_pinned_memory_with_room_for_its_pairs():
+    sample = samples.posting()
+    values, envelope = sample.inputs(HOPPER)
+    memory = samples._pinned(2 * values.size)
+    assert memory.sharding.memory_kind == "pinned_host" and memory.nbytes == 8 * values.size
+    assert envelope[:2].view(np.uint64) == memory.unsafe_buffer_pointer() and envelope[2] == 0
+    assert Outcome(sample.name, **worker.compare(sample, KERNEL)).passed
+
+
 @on_gpu
 @pytest.mark.parametrize("sample", [*samples.samples()], ids=lambda sample: sample.name)
 def test_every_sample_passes_on_this_gpu(sample):

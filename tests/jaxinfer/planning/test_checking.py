@@ -105,6 +105,13 @@ def test_an_op_that_fails_runs_its_reference_at_every_start_and_is_named(start):
         start("rtx4090", kernels="pallas")
 
 
+def test_a_gpu_that_cannot_write_to_pinned_memory_posts_nothing_and_stays_exact(start):
+    assert start("rtx5090")[0].catalog.setup.posts
+    planned, _ = start("rtx4090", crashes=["posting to pinned memory"])
+    assert not planned.catalog.setup.posts and planned.info()["kernels"] == "pallas"
+    assert "except post (its kernel failed `jaxinfer check`" in planned.summary()
+
+
 def test_a_full_gpu_is_not_held_against_a_kernel(start):
     with pytest.raises(OptionError, match="free memory"):
         start("rtx4090", crashes=["norm"], crash="CUDA_ERROR_OUT_OF_MEMORY")
