@@ -50,6 +50,13 @@ def test_a_decoder_alone_assembles(format):
         assert not spilled_bytes(kernel_around(own, architecture), architecture)
 
 
+@pytest.mark.parametrize("formats", [("q3_k", "iq3_s", "mxfp4"), thorough(DECODERS_ONLY)])
+def test_experts_in_those_formats_fit_99_kib_and_do_not_spill(formats):
+    need_cuda_plugin()
+    for name, kernels in ptx_of([f"experts {format}" for format in formats], "rtx4090").items():
+        assert not any(spilled_bytes(ptx, "sm_89") for ptx in kernels), name
+
+
 @pytest.mark.parametrize(
     ("card", "pattern"),
     [

@@ -155,6 +155,7 @@ def in_float64(x, ids, shares, first, down, order=slice(None)):
         (("iq2_xxs", "nvfp4"), 256, 144, 64, True),
         (("q8_0",) * 2, 128, 128, 4, False),
         thorough(("iq2_xs", "iq3_xxs", "iq4_xs"), 256, 256, 11, False),
+        (("q2_k", "q3_k", "iq4_nl"), 256, 256, 4, False),
         thorough(("mxfp4",) * 3, 320, 320, 64, True),
         thorough(("q8_z",) * 3, 160, 128, 4, False),
     ],
