@@ -95,7 +95,8 @@ def random_weight(seed: int, shape: tuple[int, int], format: str, target: Target
     if format == "fp8_block":  # FP8 rows need scales that are constant over a checkpoint's blocks.
         (codes, scales), (height, width) = arrays, fp8.BLOCK
         down, across = height * len(scales) // shape[0], width * scales.shape[1] // shape[1]
-        arrays = codes, scales[::down, ::across].repeat(down, 0).repeat(across, 1)
+        rows, columns = np.indices(scales.shape, sparse=True)
+        arrays = codes, scales[rows - rows % down, columns - columns % across]
     if format in ENCODINGS:
         return ops.repack(format, arrays, shape, target)
     return ops.pack(arrays[0], format, target)
