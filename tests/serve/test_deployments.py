@@ -29,7 +29,7 @@ DEPLOYMENTS = {
     "qwen3.8-27b-fp8": ("qwen3_5", {"fp8_block", "bfloat16"}, "bfloat16", 2),
     "qwen3.8-27b-fp8-dspark": ("qwen3_5", {"fp8_block", "bfloat16"}, "bfloat16", 1),
     "qwen3.8-27b-q4_k_m": ("qwen3_5", {"q4_k", "q6_k"}, "bfloat16", 2),
-    "nemotron-3.5-bolt": ("bolt", {"iq2_xxs", "nvfp4", "q8_0", "bfloat16"}, "bfloat16", 12),
+    "nemotron-3.5-bolt": ("bolt", {"iq2_xxs", "nvfp4", "q8_0", "bfloat16"}, "bfloat16", 11),
     "mistral-small-4-nvfp4": ("mistral4", {"nvfp4", "bfloat16"}, "bfloat16", 4),
     "qwen3-32b": ("qwen3_moe", {"bfloat16"}, "bfloat16", 1),
 }
@@ -62,7 +62,7 @@ def test_it_fits_an_h100_in_its_own_formats(recipe):
     assert report["max_context"] == options.get("max_context", 262_144)
     assert report["spec"] == DRAFTERS.get(recipe, "off")
     if recipe == "nemotron-3.5-bolt":
-        assert report["weight_bytes"] < 26 * 2**30
+        assert report["weight_bytes"] < 26 * 2**30 and report["full_length_streams"] >= streams
         plain = estimate_model(recipe, {"spec": "off", "vision": False}, device="h100")
         assert plain["kv_tokens"] == 16 * 262_144 - 128
 
