@@ -74,10 +74,8 @@ class Moe(nnx.Module):
         how: Any = {"routing": routing, "tokens": batch.tokens.size, "target": compute.target}
         bias, after = None if self.bias is None else self.bias.get_value(), None
         if self.shared is not None and self._routes_beside(self.shared, compute):
-            router, narrow = (
-                self.router.weight.get_value(),
-                self.narrow and self.narrow.weight.get_value(),
-            )
+            router = self.router.weight.get_value()
+            narrow = self.narrow and self.narrow.weight.get_value()
             first = tuple(
                 one.weight.get_value() for one in (self.shared.gate, self.shared.up) if one
             )

@@ -41,10 +41,8 @@ def route(
     firsts = list(itertools.accumulate(map(tiles_of, inner), initial=tokens))
 
     def body(partials_ref: Ref, bias_ref: Ref, ids_ref: Ref, shares_ref: Ref, *inner: Ref) -> None:
-        block, bias = (
-            lax.axis_index("block"),
-            None if bias_ref is None else mosaic.load_padded(bias_ref),
-        )
+        block = lax.axis_index("block")
+        bias = None if bias_ref is None else mosaic.load_padded(bias_ref)
         mosaic.wait_for_earlier_kernels(target)
 
         @pl.when(block < tokens)
@@ -52,12 +50,9 @@ def route(
             logits_ref = partials_ref.at[:, block, starts[-1] :]
             Ranking(logits_ref, bias, routing).store(ids_ref.at[block], shares_ref.at[block])
 
-        for index, kind in enumerate(kind for kind, _ in beside):
-            refs, tile = (
-                (partials_ref.at[:, :, starts[index] :], inner[index]),
-                block - firsts[index],
-            )
-            finish = functools.partial(activate_tile, *refs, tile, kind)
+        for index, (kind, _size) in enumerate(beside):
+            own_ref, tile = partials_ref.at[:, :, starts[index] :], block - firsts[index]
+            finish = functools.partial(activate_tile, own_ref, inner[index], tile, kind)
             pl.when((tile >= 0) & (block < firsts[index + 1]))(finish)
 
     out_type = (
