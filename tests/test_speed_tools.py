@@ -16,7 +16,7 @@ from benchmarks.matmul_tiles import search
 from benchmarks.matmul_tiles.__main__ import record
 from benchmarks.table import __main__ as table
 from benchmarks.table import ours, report
-from benchmarks.table.rows import CARD, ROWS, Model, Row, many
+from benchmarks.table.rows import CARD, OTHER_ROWS, ROWS, Model, Row, many
 from jaxinfer.checkpoints import open_checkpoint
 from jaxinfer.startup.planning import plan_model, tokenizer_of
 from pallas_kernels import HOPPER
@@ -140,11 +140,12 @@ def test_the_table_says_whether_a_batch_changed_a_reply(steady):
         ({"27b": 156, "32b-stall": 152, "moe-greedy": 400, "moe-top-p": 390}, CARD, 0),
         ({"27b": 154, "32b-stall": 154, "moe-greedy": 400, "moe-top-p": 380}, CARD, 3),
         ({"27b": 160, "27b-defaults": 156, "moe": 700, "moe-defaults": 670}, CARD, 1),
+        ({"8b": 490, "8b-defaults": 470, "bolt": 330, "bolt-defaults": 300}, CARD, 2),
+        ({"mistral": 340, "mistral-defaults": 335, "t-search-defaults": 1}, CARD, 0),
         ({"27b": 119, "32b-stall": 154}, "NVIDIA H100 PCIe", 0),
     ],
 )
 def test_the_table_marks_what_is_missed_on_the_card_of_its_targets(values, device, missed):
-    results = {
-        row: {"value": values[row.key], "device": device} for row in ROWS if row.key in values
-    }
+    rows = {row.key: row for row in ROWS + OTHER_ROWS}
+    results = {rows[key]: {"value": value, "device": device} for key, value in values.items()}
     assert "".join(report.markdown(results)).count("MISSED") == missed

@@ -9,11 +9,6 @@ from benchmarks.table.rows import CARD, MOST_COST, Row
 
 Results = Mapping[Row, dict[str, Any]]
 _PROFILE_ROWS = 14
-_COSTS = {
-    ("moe-top-p", "moe-greedy"): "Top-p costs {:.1%} against greedy",
-    ("27b-defaults", "27b"): "Default options cost the 27B {:.1%}",
-    ("moe-defaults", "moe"): "Default options cost the 35B-A3B {:.1%}",
-}
 
 
 def markdown(results: Results) -> Iterator[str]:
@@ -59,11 +54,16 @@ def _notes(results: Results) -> Iterator[str]:
     for build in {one.get("llama_cpp_build") for one in results.values()} - {None}:
         yield f"llama.cpp: {build}. Its speed depends on how it was built."
     values = {row.key: result["value"] for row, result in results.items()}
-    for (key, base), sentence in _COSTS.items():
+    costs = {("moe-top-p", "moe-greedy"): "Against greedy, top-p costs"} | {
+        (row.key, row.key.removesuffix("-defaults")): f"Default options cost {row.model.title}"
+        for row in results
+        if row.model.defaults
+    }
+    for (key, base), opening in costs.items():
         if values.keys() >= {key, base}:
             cost = 1 - values[key] / values[base]
             verdict = "under" if cost < MOST_COST else "MISSED"
-            yield f"{sentence.format(cost)} ({verdict} {MOST_COST:.0%})."
+            yield f"{opening} {cost:.1%} ({verdict} {MOST_COST:.0%})."
     for exact, verdict in ((True, "The same"), (False, "NOT the same")):
         if titles := [r.model.title for r, one in results.items() if one.get("exact") is exact]:
             yield f"{verdict} tokens and logprobs in a batch as alone: {', '.join(titles)}."

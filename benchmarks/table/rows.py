@@ -49,6 +49,11 @@ def prefill(key: str, model: Model, target: float | None = None, peer: float | N
     return Row(key, model, "prefill 2048", target, peer, "prefill", prompt=2048, output=1)
 
 
+def with_defaults(key: str, model: Model) -> Row:
+    unset = replace(model, file=None, defaults=True)
+    return Row(f"{key}-defaults", unset, "one stream, default options")
+
+
 def rows_for(file: str) -> list[Row]:
     model = Model(file.rpartition("/")[2], file)
     eight = Row("eight", model, "8 streams", streams=8)
@@ -58,6 +63,7 @@ def rows_for(file: str) -> list[Row]:
 _27B = Model("27B Q4_K_M", "Qwen3.5-27B:Q4_K_M", ("qwen35-27b", "Q4_K_M"))
 _32B = Model("32B Q4_K_M", "Qwen3-32B:Q4_K_M", ("qwen3-32b", "Q4_K_M"))
 _MOE = Model("35B-A3B Q4_K_M", "Qwen3.5-35B-A3B:Q4_K_M", ("qwen35-35b-a3b", "Q4_K_M"))
+_8B = Model("8B Q4_K_M", "Qwen3-8B:Q4_K_M", ("qwen3-8b", "Q4_K_M"))
 _8B_BF16 = Model("8B BF16", "Qwen3-8B", ("qwen3-8b", "BF16"), plain=True)
 _27B_FP8 = Model("27B FP8", "Qwen3.8-27B-FP8")
 _TOP_P = (("temperature", 0.7), ("top_p", 0.9))
@@ -66,7 +72,7 @@ ROWS = [
     one("27b", _27B, 155, 81.8),
     one("32b", _32B, 110, 74.6),
     one("moe", _MOE, 620, 241.3),
-    one("8b", Model("8B Q4_K_M", "Qwen3-8B:Q4_K_M", ("qwen3-8b", "Q4_K_M")), 480, 252.1),
+    one("8b", _8B, 480, 252.1),
     one("27b-q8", Model("27B Q8_0", "Qwen3.5-27B:Q8_0", ("qwen35-27b", "Q8_0")), 85, 69.7),
     one("8b-bf16", _8B_BF16, 168, 163.5),
     one("27b-fp8", _27B_FP8, 85),
@@ -77,8 +83,9 @@ ROWS = [
     prefill("moe-prefill", _MOE, 25000, 10942),
     Row("moe-greedy", _MOE, "one stream, greedy", sampling=(("temperature", 0),)),
     Row("moe-top-p", _MOE, "one stream, top-p alone", sampling=_TOP_P),
-    Row("27b-defaults", replace(_27B, file=None, defaults=True), "one stream, default options"),
-    Row("moe-defaults", replace(_MOE, file=None, defaults=True), "one stream, default options"),
+    with_defaults("27b", _27B),
+    with_defaults("moe", _MOE),
+    with_defaults("8b", _8B),
     Row("32b-stall", _32B, "longest wait beside a 32k prefill", 153, None, "stall", 2, LONG),
 ]
 
@@ -122,7 +129,12 @@ LOAD_ROWS = [
 
 # Measured only when named.
 OTHER_ROWS = [
-    row(key + suffix, model, _ONE_STREAM.get(key + suffix))
-    for key, model in _OTHERS.items()
-    for row, suffix in ((one, ""), (many, "-many"), (prefill, "-prefill"))
-] + [Row("t-search-long", _T_SEARCH, "one stream at 250k", prompt=250_000), *LOAD_ROWS]
+    *(
+        row(key + suffix, model, _ONE_STREAM.get(key + suffix))
+        for key, model in _OTHERS.items()
+        for row, suffix in ((one, ""), (many, "-many"), (prefill, "-prefill"))
+    ),
+    *(with_defaults(key, model) for key, model in _OTHERS.items()),
+    Row("t-search-long", _T_SEARCH, "one stream at 250k", prompt=250_000),
+    *LOAD_ROWS,
+]
