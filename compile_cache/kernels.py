@@ -7,6 +7,7 @@ process, and then finds it by its hash without reading the text. Executables sto
 
 import contextlib
 import functools
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ _TARGET, _CONFIG = "mosaic_gpu_v2", "mhlo.backend_config"
 _THREADS = 4  # XLA would compile a program's kernels one after another.
 
 _compiled: set[bytes] = set()  # The hashes of those that Mosaic has.
+_compiling: dict[bytes, threading.Lock] = {}  # Two programs may need one kernel at the same time.
 
 
 def kernel_calls(operation: Any) -> list[Any]:
@@ -88,5 +90,8 @@ def _compile(device: jax.Device, options: Mapping[str, Any], settings: Mapping[s
     # JAX's own cache, if it is on, might give a launcher that was compiled for another CPU.
     kernel.__name__ += f"_{uuid.uuid4().hex}"
     placement = NamedSharding(Mesh(np.array([device]), ("device",)), PartitionSpec())
-    jax.jit(kernel, out_shardings=placement).lower().compile(dict(options) or None)
-    _compiled.add(settings["kernel_hash"])
+    name = settings["kernel_hash"]
+    with _compiling.setdefault(name, threading.Lock()):
+        if name not in _compiled:
+            jax.jit(kernel, out_shardings=placement).lower().compile(dict(options) or None)
+            _compiled.add(name)
