@@ -12,7 +12,6 @@ import os
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -20,6 +19,7 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.errors import OptionError
+from jaxinfer.startup.compile_queue import CompileQueue
 from jaxinfer.startup.planning import ModelPlan, plan_model
 
 if TYPE_CHECKING:
@@ -36,15 +36,11 @@ def compile_apart(
 
     Each process starts JAX on the device, so none, nor this one, may preallocate its memory.
     """
-    import jax
-
-    # Those with the most arguments take longest, and the short ones then even out the end.
-    waiting = deque(sorted(programs, key=lambda one: -len(jax.tree.leaves(one.args))))
-    busy: dict[Any, Program] = {}
+    queue, busy = CompileQueue(planned.plan.catalog, programs), dict[Any, "Program"]()
 
     def give(pipe: Any) -> None:
-        if waiting:
-            busy[pipe] = program = waiting.popleft()
+        if program := queue.take(pipes.index(pipe) % processes):
+            busy[pipe] = program
             pipe.send((program.name, planned.cache.key(program)))
 
     with _workers(json.dumps(planned.origin), processes) as pipes:
