@@ -8,6 +8,7 @@ import re
 import jax
 import pytest
 
+from compile_cache import CompileCache
 from jaxinfer import LLM, OptionError
 from jaxinfer.runtime import costs
 from jaxinfer.service import Service, estimate_model, plan_model
@@ -111,7 +112,9 @@ def test_auto_finds_the_head_and_measures_its_costs_once(tmp_path, monkeypatch, 
         assert list(measured.steps[1]) == [0, 1, 3] and min(measured.steps[1].values()) > 0
         answers(service, requests_of(service))
     monkeypatch.setattr(costs, "_measure", None)
-    with serving(folder, **options) as service:
+    CompileCache(options["cache_dir"]).export_bundle(tmp_path / "programs.zip")
+    CompileCache(tmp_path / "imported").import_bundle(tmp_path / "programs.zip")
+    with serving(folder, cache_dir=tmp_path / "imported") as service:
         answers(service, requests_of(service))
         assert (service.runner.costs, service.stats()["compiles"]) == (measured, 0)
 
