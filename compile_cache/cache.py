@@ -119,7 +119,7 @@ class CompileCache:
         return json.loads(bytes(stored[1]))
 
     def remember(self, name: str, programs: Sequence[Program], values: object) -> None:
-        """Keeps JSON values, such as timings, as an entry. A failure to store is only a warning."""
+        """Keeps JSON values as an entry. A failure to store is only a warning."""
         key, device = _note_key(name, programs), programs[0].devices()[0].device_kind
         header = Header(key, name, "", device, jax.__version__, self._origin)
         try:

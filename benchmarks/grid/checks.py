@@ -36,9 +36,7 @@ def check_case(name: str, streams: int, modes: Sequence[str] = MODES) -> str:
         )
         with (
             spy as fetched,
-            contextlib.closing(
-                load_runner(plan, None, CompileCache(), False, timed=False)
-            ) as runner,
+            contextlib.closing(load_runner(plan, None, CompileCache(), False)) as runner,
         ):
             driver = Driver(runner)
             solo = solo or driver.solo()

@@ -24,6 +24,7 @@ from jaxinfer.engine.runner import (
     Stepwise,
     Token,
 )
+from jaxinfer.engine.step_costs import Estimate
 from jaxinfer.engine.stream import Phase, Stream
 
 
@@ -37,6 +38,7 @@ class Step(NamedTuple):
 class Decode(NamedTuple):
     step: Step
     tokens: Pending[list[list[Token]]]
+    estimate: Estimate | None  # The one that learns from its time.
 
 
 class Rounds(NamedTuple):
@@ -45,13 +47,19 @@ class Rounds(NamedTuple):
     blind: list[Stream]  # Those that could accept no draft.
     masked: list[Stream]
     next_drafts: Pending[list[list[int]]] | None  # Those of `masked`.
+    estimate: Estimate | None
+
+
+class DraftPrefill(NamedTuple):
+    done: Pending[None]
+    rows: int
 
 
 class Decoding:
     def __init__(self, runner: Runner, memory: Memory) -> None:
         self._runner, self._memory, self._limits = runner, memory, runner.limits
         drafting = runner.limits.drafting
-        self.drafting = Drafting(drafting, runner.costs) if drafting else None
+        self.drafting = Drafting(drafting) if drafting else None
         self.constraints = ConstraintManager(runner, memory)
         self._draft_model = CatchUp(drafting, memory)
         self._reach = drafting.reach if drafting else 0
@@ -78,7 +86,7 @@ class Decoding:
             return Choice(0)
         return self.drafting.choose(streams, self._draft_model.rows_left(streams))
 
-    def catch_up(self, running: Sequence[Stream], choice: Choice) -> Pending[None] | None:
+    def catch_up(self, running: Sequence[Stream], choice: Choice) -> DraftPrefill | None:
         """Streams that a draft model lacks sit out, and take turns with the others' rounds."""
         streams, rows = self._able(running) if choice.k else [], list[PrefillRow]()
         lagging = list(filter(self._draft_model.lags, streams))
@@ -90,14 +98,15 @@ class Decoding:
                 rows += self._draft_model.rows(stream, most - len(rows))
         if not (rows and self.drafting):
             return None
-        self.drafting.caught_up(choice, len(rows))
+        self.drafting.caught_up(choice, streams, len(rows))
         self._caught_up_last = True
-        return self._runner.catch_up(rows)
+        return DraftPrefill(self._runner.catch_up(rows), len(rows))
 
     def plan(self, running: Sequence[Stream], choice: Choice, alone: bool) -> Step:
         k, growth = choice.k, {}
         streams = [s for s in self._able(running) if not (k and self._draft_model.lags(s))]
-        bursts = alone and streams and not choice.trial and self._may_burst(streams[0], k + 1)
+        single = choice.trial or choice.tentative
+        bursts = alone and streams and not single and self._may_burst(streams[0], k + 1)
         count = self._limits.burst if bursts else 1
         ahead = count * (k + 1) + (max(self._reach - k, 0) if k else 0)
         for stream in streams:
@@ -115,9 +124,6 @@ class Decoding:
             if stream.forced_until < len(stream.job.forced):
                 self._force(stream, step.steps * (step.choice.k + 1))
         launch = self._speculate(step) if step.choice.k else self._decode(step)
-        if self.drafting:
-            blind = isinstance(launch, Rounds) and launch.blind == step.streams
-            self.drafting.launched(step.choice, len(step.streams), step.steps, blind)
         for stream in step.streams:
             stream.unread += step.steps * (step.choice.k + 1)
             self.constraints.launched(stream)
@@ -169,15 +175,21 @@ class Decoding:
     def _decode(self, step: Step) -> Decode:
         self._draft_model.fall_behind(step.streams)
         slots = self._slots(step.streams)
-        return Decode(
-            step, self._runner.burst(*slots) if step.steps > 1 else self._runner.decode(slots)
-        )
+        tokens = self._runner.burst(*slots) if step.steps > 1 else self._runner.decode(slots)
+        return Decode(step, tokens, self._account(step, blind=False))
 
     def _speculate(self, step: Step) -> Rounds:
         rounds = self._runner.speculate(self._slots(step.streams), step.choice.k, step.steps)
         masked = list(filter(self.constraints.is_masked, step.streams))
         drafts = self._runner.peek_drafts(self._slots(masked)) if masked else None
-        return Rounds(step, rounds, list(filter(self.constraints.is_blind, masked)), masked, drafts)
+        blind = list(filter(self.constraints.is_blind, masked))
+        estimate = self._account(step, blind == step.streams)
+        return Rounds(step, rounds, blind, masked, drafts, estimate)
+
+    def _account(self, step: Step, blind: bool) -> Estimate | None:
+        if self.drafting is None:
+            return None
+        return self.drafting.launched(step.choice, step.streams, step.steps, blind)
 
     def _judge(self, stream: Stream, rounds: list[Round], launch: Rounds) -> list[Token]:
         """Drafts past the reply's length are not counted, since they may lie past the context."""

@@ -1,6 +1,6 @@
 """Decides how many tokens each round drafts, and counts how many are accepted.
 
-The decision affects only speed, never the output.
+The decision affects only speed, never the output. Costs here are in plain steps of the same batch.
 """
 
 import logging
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxinfer.engine.acceptance import Acceptance
-from jaxinfer.engine.runner import MAX_DRAFTS, Costs, DraftLimits
+from jaxinfer.engine.runner import CATCH_UP_ROWS, MAX_DRAFTS, DraftLimits
+from jaxinfer.engine.step_costs import CostTable, Estimate, StepCosts
 from jaxinfer.engine.stream import Stream
 
 logger = logging.getLogger("jaxinfer")
@@ -16,21 +17,23 @@ logger = logging.getLogger("jaxinfer")
 _MARGIN = 0.03  # What drafting must be expected to gain, since both of its inputs are estimates.
 _TRIALS = 0.02  # The share of plain decoding's time that may be lost on finding out if it would.
 _HOPELESS, _RARE_TRIALS = 16, 0.005  # After so many first drafts fail in a row, that share.
+_EVIDENCE = 8  # Rounds to judge before trusting the drafter with a burst of them.
 _WARN_AFTER, _WARN_BELOW = 50, 0.05  # Rounds, and the share that accept anything.
 
 
 class Choice(NamedTuple):
     k: int
     trial: bool = False  # It is expected to lose, and made only to keep the estimates fresh.
+    tentative: bool = False  # It rests on little evidence, so the next result may change it.
 
 
 class Drafting:
-    def __init__(self, limits: DraftLimits, costs: Costs | None) -> None:
-        """`costs` may be None while k is pinned."""
+    def __init__(self, limits: DraftLimits) -> None:
         self.pinned = limits.pinned
-        self._limits, self._costs = limits, costs
+        self.costs = StepCosts(limits.shapes)
+        self._limits = limits
         self._overall = Acceptance(memory=50)
-        self._credit = 0.0  # Seconds that trials may lose.
+        self._credit = 0.0  # What trials may lose.
         self._trial_is_open = False
         self._failures = 0
         self._usual_reply = 128.0  # A running mean of lengths.
@@ -42,51 +45,63 @@ class Drafting:
         """`unread_rows` is the catching up that a round of these streams would need first."""
         if self.pinned is not None:
             return Choice(self.pinned)
-        costs = self._step_costs(len(streams))
-        if not (lengths := [k for k in costs if k and costs[k] < (k + 1) * costs[0]]):
+        table = self.costs.table(streams)
+        if table is None or not table.plain.known:
             return Choice(0)
-        backlog = self._catch_up_cost(unread_rows)
+        grace = self._switch_cost(table, streams, unread_rows) / _RARE_TRIALS
+        if table.plain.overdue > grace and not all(stream.job.forced for stream in streams):
+            return Choice(0)
+        if not (costs := {k: cost for k, cost in table.hoped(grace).items() if cost < k + 1}):
+            return Choice(0)
+        backlog = self.costs.catch_up(unread_rows, table)
         horizon = sum(map(self._tokens_to_come, streams)) / len(streams) if backlog else 1
         prior = self._overall.rates(0.7)[0]
         # A forced reply is its own draft, so all of it is accepted.
         rates = [(1.0, 1.0) if s.job.forced else s.acceptance.rates(prior) for s in streams]
 
-        def seconds_a_token(k: int) -> float:
+        def cost_a_token(k: int) -> float:
             runs = (first * sum(later**i for i in range(k)) for first, later in rates)
             return costs[k] / (1 + sum(runs) / len(streams)) + backlog / horizon
 
-        best = min(lengths, key=seconds_a_token)
-        if seconds_a_token(best) < (1 - _MARGIN) * costs[0]:
-            return Choice(best)
-        cheapest = min(lengths, key=costs.__getitem__)
-        affordable = self._trial_is_open or self._credit >= costs[cheapest] - costs[0] + backlog
-        return Choice(cheapest, trial=True) if affordable else Choice(0)
+        least, best = min((cost_a_token(k), k) for k in costs)
+        if least < 1 - _MARGIN:
+            sure = self._rounds >= _EVIDENCE or bool(streams[0].job.forced)
+            return Choice(best, tentative=not (sure and table.rounds[best].known))
+        shortest = min(costs)
+        affordable = self._trial_is_open or self._credit >= table.feared(shortest) - 1 + backlog
+        return Choice(shortest, trial=True) if affordable else Choice(0)
 
-    def launched(self, choice: Choice, streams: int, steps: int, blind: bool) -> None:
-        """A trial is charged as if it failed, and `judged` pays back what it gains.
+    def launched(
+        self, choice: Choice, streams: Sequence[Stream], steps: int, blind: bool
+    ) -> Estimate | None:
+        """Returns the estimate that the launch's time belongs to, if any does.
 
+        A trial is charged as if it failed, and `judged` pays back what it gains.
         A `blind` round only learns masked streams' drafts, so its trial takes one more.
         """
         self._trial_is_open = choice.trial and blind and not self._trial_is_open
         if self.pinned is not None:
-            return
-        costs = self._step_costs(streams)
+            return None
+        table = self.costs.table(streams)
         if choice.k:
-            self._credit = min(self._credit, costs[0])  # Good times do not pay for a long bad one.
-            self._credit -= choice.trial * (costs[choice.k] - costs[0])
-        share = _TRIALS if self._failures < _HOPELESS else _RARE_TRIALS
-        self._credit += share * steps * costs[0]
+            # Good times do not pay for a long bad one, and a guess puts off the next trial.
+            self._credit = min(self._credit, -1 if choice.tentative else 1)
+        if choice.trial and table and table.plain.known:
+            self._credit -= table.feared(choice.k) - 1
+        self._credit += steps * (_TRIALS if self._failures < _HOPELESS else _RARE_TRIALS)
+        if table is None:
+            return None
+        return table.rounds[choice.k] if choice.k else table.plain
 
-    def caught_up(self, choice: Choice, rows: int) -> None:
-        if choice.trial:
-            self._credit -= self._catch_up_cost(rows)
+    def caught_up(self, choice: Choice, streams: Sequence[Stream], rows: int) -> None:
+        if choice.trial and (table := self.costs.table(streams)):
+            self._credit -= self.costs.catch_up(rows, table)
 
     def judged(self, stream: Stream, streams: int, k: int, offered: int, accepted: int) -> None:
         """One stream's part of a round of `streams`."""
         stream.acceptance.record(k, accepted)
         self._overall.record(k, accepted)
-        if self.pinned is None:
-            self._credit += accepted * self._step_costs(streams)[0] / streams
+        self._credit += accepted / streams
         self._failures = 0 if accepted else self._failures + bool(offered)
         self._rounds += 1
         for position in range(offered):
@@ -110,13 +125,16 @@ class Drafting:
         likely = max(self._usual_reply - stream.made, stream.made)
         return min(likely, stream.max_tokens - stream.made)
 
-    def _step_costs(self, streams: int) -> dict[int, float]:
-        assert self._costs is not None
-        return self._costs.steps[min(size for size in self._costs.steps if size >= streams)]
+    def _switch_cost(self, table: CostTable, streams: Sequence[Stream], unread_rows: int) -> float:
+        """What a draft model adds to timing a step again, since it falls behind in plain steps.
 
-    def _catch_up_cost(self, rows: int) -> float:
-        assert self._costs is not None
-        return rows * self._costs.catch_up_row
+        It must catch up, and after each launch of that comes a round which some streams sit out.
+        """
+        if not self._limits.catches_up:
+            return 0
+        rows = sum(len(s.pages) for s in streams) if self._limits.rereads else len(streams)
+        rows = max(rows, unread_rows)
+        return self.costs.catch_up(rows, table) + rows / CATCH_UP_ROWS
 
     def _warn_if_useless(self) -> None:
         drafted, accepted = self._drafted[0], self._accepted[0]

@@ -33,11 +33,13 @@ T_co = TypeVar("T_co", covariant=True)
 class DraftLimits:
     name: str
     most: int  # The largest k.
-    pinned: int | None = None  # The k of every step. If None, `Runner.costs` lists the choices.
+    pinned: int | None = None  # The k of every step. If None, the engine chooses among `shapes`.
     reach: int = 0  # A round writes up to this many positions past its anchor, or k if more.
     catches_up: bool = False  # Whether it learns of tokens outside rounds only by `catch_up`.
     rereads: bool = False  # Whether that must begin at position 0, or go on from the last call.
     suspect: str = ""  # The likely cause, if its drafts are never accepted.
+    # Each step's most slots, and its k. A step of n slots has the smallest size that holds them.
+    shapes: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,6 @@ class TowerLimits:
     most_tokens: int  # Of one segment.
     patch_bytes: int  # What one frame's patch takes on the host.
     spatial: bool = False  # Whether a segment's tokens take positions by row and column (M-RoPE).
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Measured times, in seconds, from which the engine chooses how many tokens to draft."""
-
-    steps: Mapping[int, dict[int, float]]  # By the most slots that a step takes, and then by k.
-    catch_up_row: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -148,10 +142,6 @@ class Stepwise(Pending[T_co], Protocol[T_co]):
 class Runner(Protocol):
     @property
     def limits(self) -> Limits: ...
-
-    @property
-    def costs(self) -> Costs | None:
-        """None, unless the engine is to choose k."""
 
     def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Points the slot's page table, from entry `first` on, at `pages`."""

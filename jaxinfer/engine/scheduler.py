@@ -11,14 +11,14 @@ fits in the pool, so it always finishes.
 import logging
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from itertools import takewhile
 
 import numpy as np
 
 from jaxinfer.engine.counters import Counters
-from jaxinfer.engine.decoding import Decode, Decoding, Rounds
+from jaxinfer.engine.decoding import Decode, Decoding, DraftPrefill, Rounds
 from jaxinfer.engine.encoding import Encoder
 from jaxinfer.engine.fair_queue import FairQueue
 from jaxinfer.engine.jobs import FinishReason, Job, Sink
@@ -26,6 +26,7 @@ from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.prefilling import Prefill, Prefilling
 from jaxinfer.engine.probe import Probe
 from jaxinfer.engine.runner import PAGE_SIZE, Runner, Sampling, Token
+from jaxinfer.engine.step_costs import Estimate
 from jaxinfer.engine.stream import Phase, ReplayError, Stream
 from jaxinfer.errors import EngineError, InternalError, JaxinferError
 
@@ -37,6 +38,12 @@ DEFAULT_SWAP_BYTES = 4 * 2**30
 CHOICES_A_TURN = 16
 # Slots usually come free sooner than this many steps, and waiting for one is cheaper than a swap.
 PATIENCE_STEPS = 64
+
+Launch = Decode | Rounds | Prefill | DraftPrefill
+
+
+def _estimate(launch: Launch) -> Estimate | None:
+    return launch.estimate if isinstance(launch, (Decode, Rounds)) else None
 
 
 class Scheduler:
@@ -50,8 +57,9 @@ class Scheduler:
         prefix_cache_bytes: int | None = None,
         swap_bytes: int = DEFAULT_SWAP_BYTES,
         start_ids: Sequence[int] = (),
+        clock: Callable[[], float] = time.perf_counter,  # Times the launches.
     ) -> None:
-        self._runner = runner
+        self._runner, self._clock = runner, clock
         self._limits = runner.limits
         self._recurrent = runner.limits.state_bytes > 0
         self._use_cache = prefix_cache and (runner.limits.snapshots > 0 or not self._recurrent)
@@ -69,7 +77,7 @@ class Scheduler:
         self._arrived: OrderedDict[Stream, int] = OrderedDict()
         self._stalled_since = 0  # The count of steps when the queue last moved, or was empty.
         # Each launch, and when it was made.
-        self._unread: deque[tuple[Decode | Rounds | Prefill, float]] = deque()
+        self._unread: deque[tuple[Launch, float]] = deque()
         self._read_at = 0.0
         self.last_admitted: int | None = None  # While set, jobs with higher numbers wait.
         self._unusable: str | None = None
@@ -282,7 +290,7 @@ class Scheduler:
             self._relieve_pool()
         streams = [s for s in prefilling if s.phase is Phase.PREFILLING]
         if launch := self._prefilling.launch(streams, allowance):
-            self._launched(launch)
+            self._unread.append((launch, self._clock()))
         return launch is not None
 
     # Decode
@@ -291,8 +299,9 @@ class Scheduler:
         for stream, error in self._constraints.poll():
             self._end(stream, error=error)
         choice = self._decoding.choose(self._running)
-        if done := self._decoding.catch_up(self._running, choice):
-            self._launched(Prefill(done, [], []))
+        began = self._clock()  # Before the call, since some devices do the work within it.
+        if catch_up := self._decoding.catch_up(self._running, choice):
+            self._unread.append((catch_up, began))
             return True
         while True:
             alone = len(self._running) == 1 and not (self._waiting or self._arrived)
@@ -303,34 +312,44 @@ class Scheduler:
             choice = self._decoding.choose(self._running)
         if not step.streams:
             return False
-        self._launched(self._decoding.launch(step))
+        self._unread.append((self._decoding.launch(step), began))
         self._prefilling.decoded()
         self._counters.steps += step.steps
         return True
 
     # Results
 
-    def _launched(self, launch: Decode | Rounds | Prefill) -> None:
-        self._unread.append((launch, time.perf_counter()))
-
-    def _time_since(self, launched: float) -> float:
-        """About how long the device spent on a launch whose result has just come."""
-        began, self._read_at = max(launched, self._read_at), time.perf_counter()
-        return self._read_at - began
+    def _time(self, launch: Launch, launched: float, asked: float) -> float:
+        """Records and returns about how long the device spent on a launch that has just ended."""
+        began, self._read_at = max(launched, self._read_at), self._clock()
+        seconds, drafting = self._read_at - began, self._decoding.drafting
+        if drafting and drafting.pinned is None:
+            if isinstance(launch, DraftPrefill):
+                drafting.costs.caught_up(launch.rows, seconds)
+            steps = launch.step.steps if isinstance(launch, (Decode, Rounds)) else 1
+            following = [_estimate(other) for other, _ in self._unread]
+            waited = self._read_at - asked
+            drafting.costs.arrived(_estimate(launch), steps, seconds, waited, following)
+        return seconds
 
     def _read(self) -> None:
         """Waits for the oldest launch. What it made for streams that have ended is dropped."""
-        launch, launched = self._unread.popleft()
+        (launch, launched), asked = self._unread.popleft(), self._clock()
+        if isinstance(launch, DraftPrefill):
+            launch.done.result()
+            self._time(launch, launched, asked)
+            return
         if isinstance(launch, Prefill):
             launch.done.result()
-            self._prefilling.pacing.prefilled(launch.timed_rows, self._time_since(launched))
-            self._read_prefill(launch)
+            self._read_prefill(launch)  # Its scores take the device's time too.
+            seconds = self._time(launch, launched, asked)
+            self._prefilling.pacing.prefilled(launch.timed_rows, seconds)
             return
         gains = self._decoding.read(launch)
         if launch.step.steps > 1:  # A burst's tokens go out as they come.
             self._take(gains)
         rest = list(gains)
-        self._prefilling.pacing.decoded(self._time_since(launched) / launch.step.steps)
+        self._prefilling.pacing.decoded(self._time(launch, launched, asked) / launch.step.steps)
         self._take(rest)
 
     def _take(self, gains: Iterable[tuple[Stream, list[Token]]]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from jaxinfer.engine.runner import Costs, Limits, Pending, Runner
+from jaxinfer.engine.runner import Limits, Pending, Runner
 from jaxinfer.errors import EngineError
 from jaxinfer.hosts.group import Group
 
@@ -51,7 +51,6 @@ class Proxy:
         self, group: Group, replica: int, peers: Sequence[int], limits: Limits, local: Any
     ) -> None:
         self.limits = limits
-        self.costs: Costs | None = None
         self._links = [group.links[peer] for peer in peers]
         self._topic = "calls", replica
         self._answers = group.inbox(("answers", replica))

@@ -33,7 +33,12 @@ def draft_lengths(drafter: DrafterConfig, k: int | None, sweep: bool) -> tuple[i
     return tuple(sorted({min(n, most) for n in _LENGTHS.get(kind_of(drafter), _BLOCK_LENGTHS)}))
 
 
-def draft_limits(drafter: DrafterConfig, lengths: Sequence[int], pinned: int | None) -> DraftLimits:
+def draft_limits(
+    drafter: DrafterConfig,
+    lengths: Sequence[int],
+    shapes: Sequence[tuple[int, int]],
+    pinned: int | None,
+) -> DraftLimits:
     kind = kind_of(drafter)
     return DraftLimits(
         name=kind,
@@ -43,4 +48,5 @@ def draft_limits(drafter: DrafterConfig, lengths: Sequence[int], pinned: int | N
         catches_up=isinstance(drafter, ModelConfig),
         rereads=isinstance(drafter, ModelConfig) and drafter.is_recurrent,
         suspect=_SUSPECTS.get(kind, _BLOCK_SUSPECT),
+        shapes=tuple(shapes),
     )

@@ -112,6 +112,13 @@ def plan_runtime(asked: Asked, options: Options, card: str | None = None) -> Pla
         setup = dataclasses.replace(setup, control=control)
     drafter, lengths, tower = weights.drafter, sizing.draft_lengths, weights.config.tower
     pinned = 0 if asked.sweep else options.k
+    burst = BURST if _steps_are_short(sizing) else 1
+    doublings = (defaults.second_bucket << i for i in range(slots.bit_length()))
+    buckets = tuple(sorted({1, slots, *(size for size in doublings if size < slots)}))
+    state = state_type(weights, setup, pages)
+    shapes = (buckets, sizing.prefill_buckets, sizing.model.guessed, burst, lengths)
+    patches = patch_buckets(tower, setup.control) if tower else ()
+    catalog = Programs(weights, setup, state, *shapes, plain=not options.k, patch_buckets=patches)
     limits = Limits(
         slots=slots,
         context=sizing.context,
@@ -122,17 +129,11 @@ def plan_runtime(asked: Asked, options: Options, card: str | None = None) -> Pla
         vocab_size=setup.vocab_size,
         state_bytes=sizing.memory.slot,
         snapshots=setup.control.snapshots,
-        burst=BURST if _steps_are_short(sizing) else 1,
-        drafting=draft_limits(drafter, lengths, pinned) if drafter else None,
+        burst=burst,
+        drafting=draft_limits(drafter, lengths, catalog.shapes, pinned) if drafter else None,
         tower=tower_limits(tower, setup.control) if tower else None,
         attention_parity=0 if device.is_cpu else _attention_parity(sizing),
     )
-    doublings = (defaults.second_bucket << i for i in range(slots.bit_length()))
-    buckets = tuple(sorted({1, slots, *(size for size in doublings if size < slots)}))
-    state = state_type(weights, setup, pages)
-    shapes = (buckets, sizing.prefill_buckets, sizing.model.guessed, limits.burst, lengths)
-    patches = patch_buckets(tower, setup.control) if tower else ()
-    catalog = Programs(weights, setup, state, *shapes, plain=not options.k, patch_buckets=patches)
     return Plan(limits, catalog, sizing, dropped)
 
 

@@ -19,7 +19,6 @@ from jaxinfer.layers.spec import WeightSpec
 from jaxinfer.planning.memory import bytes_in_flight
 from jaxinfer.planning.plan import Plan
 from jaxinfer.progress import progress_bar
-from jaxinfer.runtime.costs import time_drafts
 from jaxinfer.runtime.executables import Executables
 from jaxinfer.runtime.runner import DeviceRunner
 from jaxinfer.runtime.sharing import check_room, drop_cached_pages
@@ -43,7 +42,6 @@ def load_runner(
     cache: CompileCache,
     progress: bool,
     drafter: Checkpoint | None = None,
-    timed: bool = True,  # If not, whoever calls this sets the runner's `costs`.
 ) -> DeviceRunner:
     """Returns once the weights are in. Without a checkpoint they are random.
 
@@ -67,10 +65,7 @@ def load_runner(
         )
         after_each = functools.partial(drop_cached_pages, files)
         weights = load_weights(catalog, tensors, executables, progress, after_each=after_each)
-        runner = DeviceRunner(plan, weights, executables)
-        if timed:
-            time_drafts([runner], cache, progress)
-        return runner
+        return DeviceRunner(plan, weights, executables)
     except BaseException as error:
         executables.close()
         if isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error):

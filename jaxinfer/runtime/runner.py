@@ -16,7 +16,6 @@ from jaxinfer.engine.pages import pages_for
 from jaxinfer.engine.runner import (
     FORCED_WINDOW,
     PAGE_SIZE,
-    Costs,
     Limits,
     Patches,
     Pending,
@@ -67,7 +66,6 @@ class DeviceRunner:
     ) -> None:
         self.weights_ready_at = time.perf_counter()
         self.plan = plan
-        self.costs: Costs | None = None  # Whoever loads it measures them, if k is to be chosen.
         self._catalog = plan.catalog
         self._control = plan.catalog.setup.control
         self.weights = weights

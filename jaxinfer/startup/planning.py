@@ -244,12 +244,12 @@ def load(planned: ModelPlan, progress: bool) -> "DeviceRunner | Replicas":
     plan, group, drafter = planned.plan, planned.group, planned.asked.drafter_checkpoint
 
     def replica(own: "Plan") -> "DeviceRunner":
-        return load_runner(own, target, planned.cache, progress, drafter, timed=False)
+        return load_runner(own, target, planned.cache, progress, drafter)
 
     with _cache_errors():
         if group is None and len(plan.replicas) == 1:
-            return load_runner(plan, target, planned.cache, progress, drafter)
-        return load_replicas(plan, replica, planned.cache, group, progress)
+            return replica(plan)
+        return load_replicas(plan, replica, planned.cache, group)
 
 
 def _choose(model: object, options: Mapping[str, object]) -> tuple[Recipe, Options]:

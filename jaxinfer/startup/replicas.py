@@ -61,11 +61,9 @@ def load_replicas(
     load: Callable[["Plan"], "DeviceRunner"],
     cache: "CompileCache",
     group: Group | None,
-    progress: bool,
 ) -> Replicas:
     """Every process calls it. In all but process 0, the runners then replay that one's calls."""
     from jaxinfer.hosts.collectives import connect
-    from jaxinfer.runtime.costs import time_drafts
 
     with contextlib.ExitStack() as undo:
         if group is not None:
@@ -78,8 +76,6 @@ def load_replicas(
                     undo.callback(local[index].close)
         runners = list(local.values())
         replicas = Replicas(runners, runners, {}) if group is None else _link(group, plan, local)
-        if group is None or group.leads:
-            time_drafts(replicas.each, cache, progress)
         undo.pop_all()
     return replicas
 

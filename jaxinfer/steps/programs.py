@@ -141,8 +141,8 @@ class Programs:
 
     @property
     def first_needed(self) -> list[str]:
-        """What one short request runs. The engine expects a new drafter to do well."""
-        lengths = dict.fromkeys((self.most_drafts[1], self.shapes[0][1]))
+        """What one short request runs first: plain steps, and then the shortest rounds."""
+        lengths = [k for rows, k in self.shapes if rows == 1][:2]
         lone = (self.decode_name(1, k, count) for k in lengths for count in self._launches)
         return [self.prefill_name(1), *lone]
 

@@ -227,7 +227,7 @@ def test_nvfp4_experts_stay_packed_under_their_own_scales(root, tmp_path):
 
 
 def check_against(model, path):
-    # The file's head drafts. With k unset, every k would be compiled and timed.
+    # The file's head drafts. With k unset, more programs would be compiled.
     with LLM(path, dtype="float32", max_batch=1, max_context=128, k=1) as llm:
         params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
         (out,) = llm.generate([PROMPT], params)

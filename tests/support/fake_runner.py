@@ -25,7 +25,6 @@ from jaxinfer.engine.runner import (
     FORCED_WINDOW,
     MAX_LOGPROBS,
     PAGE_SIZE,
-    Costs,
     DraftLimits,
     Limits,
     Patches,
@@ -55,6 +54,16 @@ def _hash(*parts: object) -> int:
     return int.from_bytes(digest, "little") or 1
 
 
+@dataclass(frozen=True)
+class Costs:
+    """What calls really take on the runner's `clock`. The engine is not told."""
+
+    steps: dict[int, dict[int, float]]  # By the most slots that a step takes, and then by k.
+    catch_up_row: float = 0.0
+    launch: float = 0.0  # The host's time for each of those calls.
+    blocking: bool = False  # Whether a call returns only when the device has done it.
+
+
 @dataclass
 class _Stream:
     sampling: Sampling
@@ -73,11 +82,13 @@ class _Pending:
     call: int
     value: Any
     ready_at: float
+    ready_on_clock: float
 
     def result(self) -> Any:
         self.runner.record("result", self.call)
         if (wait := self.ready_at - time.monotonic()) > 0:
             time.sleep(wait)
+        self.runner.now = max(self.runner.now, self.ready_on_clock)
         return self.value
 
 
@@ -100,6 +111,8 @@ class FakeRunner:
     row take; as on a device, only `result` waits for them.
     Under a constraint's mask, a token that is not allowed gives way to a hash among those that are.
     Each draft is accepted with the chance `acceptance`, and `spent` adds up the `costs` of calls.
+    Only those move its `clock`. `slowdown(k, tokens of context)` multiplies each; k is None for a
+    catch-up.
     With `stepwise`, a burst's steps can be read one by one.
     Logits are not finite for a sequence that holds a token of `poison`.
     `calls` lists (method, argument); for "result" the argument is the launch's index in `calls`.
@@ -132,6 +145,9 @@ class FakeRunner:
         pages = slots * -(-context // PAGE_SIZE) if pages is None else pages
         _require(pages * PAGE_SIZE >= context, "one sequence of `context` tokens must fit")
         rows = (prefill_rows, prefill_rows_beside_decode)
+        if drafting and costs:
+            shapes = tuple((size, k) for size, lengths in costs.steps.items() for k in lengths)
+            drafting = replace(drafting, shapes=shapes)
         rest = (vocab_size, state_bytes, snapshots, burst, drafting, tower)
         self.limits = Limits(slots, context, pages, page_bytes, *rows, *rest)
         self.stepwise, self.launch_seconds = stepwise, 0.0
@@ -141,7 +157,8 @@ class FakeRunner:
         self.costs = costs
         self.acceptance = acceptance
         self.poison = poison
-        self.spent = 0.0
+        self.slowdown: Callable[[int | None, int], float] = lambda k, context: 1.0
+        self.spent = self.now = self._free_at = 0.0
         self.calls: list[tuple[str, Any]] = []
         self.on_call: Callable[[str, Any], None] | None = None
         self._cells = np.zeros((pages, PAGE_SIZE), np.uint64)
@@ -157,6 +174,9 @@ class FakeRunner:
         self._encoded: dict[int, int] = {}
         self._offsets = [0] * slots
         self._busy_until = 0.0
+
+    def clock(self) -> float:
+        return self.now
 
     def record(self, method: str, argument: Any) -> None:
         if self.on_call:
@@ -254,12 +274,12 @@ class FakeRunner:
     def decode(self, slots: Sequence[int]) -> _Pending:
         self.record("decode", tuple(slots))
         _require(slots and len(set(slots)) == len(slots), f"a decode of slots {slots}")
-        self._spend(len(slots), 0, 1)
+        self._spend(slots, 0, 1)
         return self._launch([self._step(slot) for slot in slots], self.step_delay)
 
     def burst(self, slot: int) -> _Pending:
         self.record("burst", slot)
-        self._spend(1, 0, self.limits.burst)
+        self._spend([slot], 0, self.limits.burst)
         steps = range(self.limits.burst)
         return self._launch_burst([[token for _ in steps for token in self._step(slot)]])
 
@@ -268,7 +288,7 @@ class FakeRunner:
         _require(slots and len(set(slots)) == len(slots), f"a round of slots {slots}")
         _require(1 <= k <= self.limits.drafting.most, f"a round of {k} drafts")
         _require(steps == 1 or (steps, len(slots)) == (self.limits.burst, 1), f"{steps} rounds")
-        self._spend(len(slots), k, steps)
+        self._spend(slots, k, steps)
         rounds = [[self._round(slot, k) for _ in range(steps)] for slot in slots]
         return self._launch_burst(rounds) if steps > 1 else self._launch(rounds, self.step_delay)
 
@@ -305,7 +325,8 @@ class FakeRunner:
     def catch_up(self, rows: Sequence[PrefillRow]) -> _Pending:
         self.record("catch_up", tuple(rows))
         _require(1 <= len(rows) <= self.limits.prefill_rows, f"a catch-up of {len(rows)} rows")
-        self.spent += len(rows) * self.costs.catch_up_row if self.costs else 0
+        if self.costs:
+            self._occupy(len(rows) * self.costs.catch_up_row * self.slowdown(None, 0))
         for row in rows:
             page, count = self._page(row.slot, row.start), len(row.tokens)
             _require(row.start % PAGE_SIZE == 0 and count, "a row must start a page")
@@ -345,7 +366,7 @@ class FakeRunner:
 
     def _launch(self, value: Any, seconds: float = 0.0) -> _Pending:
         self._busy_until = max(self._busy_until, time.monotonic()) + seconds
-        return _Pending(self, len(self.calls) - 1, value, self._busy_until)
+        return _Pending(self, len(self.calls) - 1, value, self._busy_until, self._free_at)
 
     def _launch_burst(self, value: Any) -> _Pending:
         pending = self._launch(value, self.step_delay)
@@ -387,11 +408,18 @@ class FakeRunner:
         if self.limits.drafting.rereads and length:
             _require(self._draft_lengths[slot] == length, "the draft model's state is elsewhere")
 
-    def _spend(self, slots: int, k: int, steps: int) -> None:
+    def _spend(self, slots: Sequence[int], k: int, steps: int) -> None:
         if self.costs:
-            self.spent += (
-                steps * self.costs.steps[min(n for n in self.costs.steps if n >= slots)][k]
-            )
+            size = min(n for n in self.costs.steps if n >= len(slots))
+            context = sum(self._streams[slot].position for slot in slots)
+            self._occupy(steps * self.costs.steps[size][k] * self.slowdown(k, context))
+
+    def _occupy(self, seconds: float) -> None:
+        self.spent += seconds
+        self.now += self.costs.launch
+        self._free_at = max(self._free_at, self.now) + seconds
+        if self.costs.blocking:
+            self.now = self._free_at
 
     def _sample(self, slot: int, stream: _Stream) -> Token:
         path = self._offsets[slot] or "decode"

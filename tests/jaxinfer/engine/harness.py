@@ -56,6 +56,8 @@ class Reply:
 class Harness:
     def __init__(self, runner: FakeRunner | None = None, **options) -> None:
         self.runner = runner or FakeRunner()
+        if getattr(self.runner, "costs", None):  # A proxy has none.
+            options["clock"] = self.runner.clock
         self.scheduler = Scheduler(self.runner, **options)
         self._streams = {}
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 
-from jaxinfer.engine.runner import Costs, DraftLimits, Sampling
+from jaxinfer.engine.runner import DraftLimits, Sampling
 from tests.jaxinfer.engine.harness import Harness, job
 from tests.support.constraints import Phases
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import Costs, FakeRunner
 
 # Shaped like a GPU's, where drafts come nearly free at small batches, and like a CPU's.
 CHEAP = Costs({1: {0: 8, 1: 9, 3: 11}, 8: {0: 9, 1: 11, 3: 15}, 32: {0: 13, 1: 20}}, 0.3)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxinfer.engine import scheduler
 from jaxinfer.engine.pacing import LONGEST_WAIT
 from tests.jaxinfer.engine.harness import Harness, job, solo
 from tests.support.fake_runner import FakeRunner
@@ -14,7 +13,7 @@ from tests.support.fake_runner import FakeRunner
 PARITY, STEP = 4096, 0.02
 
 
-def timed(monkeypatch, row_seconds):
+def timed(row_seconds):
     """Also gives the time at which each decode step ended."""
     runner, clock, ends = FakeRunner(context=16384, prefill_rows=64), [0.0, 0.0], []
     runner.limits = replace(runner.limits, prefill_rows_beside_decode=4, attention_parity=PARITY)
@@ -38,15 +37,12 @@ def timed(monkeypatch, row_seconds):
 
     runner.prefill = taking(runner.prefill, prefill_seconds)
     runner.decode = taking(runner.decode, lambda _: STEP)
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    return Harness(runner), ends
+    return Harness(runner, clock=lambda: clock[0]), ends
 
 
 @pytest.mark.parametrize(("row_seconds", "largest"), [(1e-4, 64), (2e-3, 32), (0.02, 4)])
-def test_a_prefill_grows_while_the_wait_allows_and_shrinks_with_its_context(
-    monkeypatch, row_seconds, largest
-):
-    h, ends = timed(monkeypatch, row_seconds)
+def test_a_prefill_grows_while_the_wait_allows_and_shrinks_with_its_context(row_seconds, largest):
+    h, ends = timed(row_seconds)
     running = h.submit(job(5, 80, seed=1))
     h.until(lambda: running.ids)
     long = h.run(job(14_000, 2))

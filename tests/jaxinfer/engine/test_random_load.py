@@ -10,10 +10,10 @@ import pytest
 
 from jaxinfer.engine import constraint_manager, scheduler
 from jaxinfer.engine.fair_queue import Caller
-from jaxinfer.engine.runner import Costs, DraftLimits, Sampling
+from jaxinfer.engine.runner import DraftLimits, Sampling
 from tests.jaxinfer.engine.harness import Harness, job_of, prompt, solo
 from tests.support.constraints import Phases
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import Costs, FakeRunner
 
 CONTEXT = 500  # Not a whole number of pages.
 SEEDS = range(100)

@@ -124,7 +124,7 @@ def test_weights_do_not_stay_in_the_page_cache_of_a_shared_memory(tmp_path, monk
     monkeypatch.setattr(loading.Executables, "start", lambda *_: None)
     monkeypatch.setattr(os, "posix_fadvise", advise)
     planned = plan_model(folder, {})
-    loading.load_runner(planned.plan, planned.asked.checkpoint, planned.cache, False, timed=False)
+    loading.load_runner(planned.plan, planned.asked.checkpoint, planned.cache, False)
     matrices = len(planned.plan.catalog.weights.runs)
     whole = ((folder / "model.safetensors").stat().st_ino, 0, 0, os.POSIX_FADV_DONTNEED)
     assert dropped == [whole, "room", *[whole] * matrices]

@@ -10,7 +10,7 @@ import pytest
 
 from compile_cache import CompileCache
 from jaxinfer import LLM, OptionError
-from jaxinfer.runtime import costs
+from jaxinfer.runtime import DeviceRunner
 from jaxinfer.service import Service, estimate_model, plan_model
 from jaxinfer.weights import layout as weights
 from tests.support.block_drafters import write_block_drafter
@@ -101,22 +101,19 @@ def test_a_drafter_that_reads_the_target_changes_nothing(name, kind, tmp_path, m
         check_state_is_updated_in_place(service.runner)
 
 
-def test_auto_finds_the_head_and_measures_its_costs_once(tmp_path, monkeypatch, caplog):
-    folder, options = (
-        family(tmp_path / "model", "nemotron_h", mtp=True),
-        {"cache_dir": tmp_path / "cache"},
-    )
-    with caplog.at_level(logging.INFO), serving(folder, **options) as service:
-        measured = service.runner.costs
+def test_auto_finds_the_head_and_times_nothing_before_it_serves(tmp_path, monkeypatch, caplog):
+    folder, cache = family(tmp_path / "model", "nemotron_h", mtp=True), tmp_path / "cache"
+    step, steps = DeviceRunner._step, []
+    monkeypatch.setattr(DeviceRunner, "_step", lambda *args: steps.append(args[1]) or step(*args))
+    with caplog.at_level(logging.INFO), serving(folder, cache_dir=cache) as service:
         assert "drafting by mtp" in caplog.text and "k from 0, 1, 3" in caplog.text
-        assert list(measured.steps[1]) == [0, 1, 3] and min(measured.steps[1].values()) > 0
+        assert service.runner.limits.drafting.shapes == ((1, 0), (1, 1), (1, 3))
+        assert not steps
         answers(service, requests_of(service))
-    monkeypatch.setattr(costs, "_measure", None)
-    CompileCache(options["cache_dir"]).export_bundle(tmp_path / "programs.zip")
-    CompileCache(tmp_path / "imported").import_bundle(tmp_path / "programs.zip")
-    with serving(folder, cache_dir=tmp_path / "imported") as service:
-        answers(service, requests_of(service))
-        assert (service.runner.costs, service.stats()["compiles"]) == (measured, 0)
+        catalog = service.runner.plan.catalog
+        assert next(name for name in steps if "decode" in name) == catalog.decode_name(1)
+        assert service.stats()["rounds"]
+    assert {entry.header.name for entry in CompileCache(cache).entries()} <= catalog.all.keys()
 
 
 def test_a_head_drafts_with_a_coarse_copy_of_a_wide_output_matrix():
