@@ -14,7 +14,8 @@ from pallas_kernels.arrays import pad_to, rounded
 class Mixture:
     """Stands for [M, N]: each token's experts times their shares, and zeros after the tokens."""
 
-    results: jax.Array  # float32 [R, N or more]. Rows that no token names may hold anything.
+    # float32 partial sums [S, R, N or more]. Rows that no token names may hold anything.
+    results: jax.Array
     # int32 [tokens, chosen]: rows of `results`. None for one token, whose rows are evenly spaced.
     places: jax.Array | None
     shares: jax.Array  # float32 [tokens, chosen], and one more column if there is a `shared`.
@@ -26,10 +27,10 @@ class Mixture:
         return self.shares.shape[1] - (self.shared is not None)
 
     def lone_place(self, rank: int) -> int:
-        return rank * (self.results.shape[0] // self.chosen)
+        return rank * (self.results.shape[1] // self.chosen)
 
     def total(self) -> jax.Array:
-        terms = [self._rows(rank)[:, : self.shape[1]] for rank in range(self.chosen)]
+        terms = [total(self._rows(rank))[:, : self.shape[1]] for rank in range(self.chosen)]
         if self.shared is not None:
             terms.append(total(self.shared[:, : len(self.shares)]))
         scaled = (
@@ -39,8 +40,8 @@ class Mixture:
 
     def _rows(self, rank: int) -> jax.Array:
         if self.places is None:
-            return self.results[None, self.lone_place(rank)]
-        return self.results.at[self.places[:, rank]].get(mode="clip")
+            return self.results[:, None, self.lone_place(rank)]
+        return self.results.at[:, self.places[:, rank]].get(mode="clip")
 
 
 # An array is float32 [S, M, N], whose S parts add up to the result. A tuple is its members' sum.

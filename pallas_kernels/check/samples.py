@@ -410,7 +410,8 @@ def latent_experts() -> Sample:
     def inputs(target: Target) -> tuple[Any, ...]:
         shapes = {"bfloat16": (40, 512), "iq2_xxs": (384, 512), "q8_0": (256, 512)}
         weights = [random_weight(0, shape, format, target) for format, shape in shapes.items()]
-        routed = [_random_experts(i, 40, (256, 256), "q8_0", target) for i in range(2)]
+        routed = [_random_experts(0, 40, (1280, 256), "q8_0", target)]
+        routed.append(_random_experts(1, 40, (256, 1280), "iq2_xxs", target))  # It may be split.
         bias = np.random.default_rng(0).permutation(40).astype(np.float32)  # It decides alone.
         return _normal(0, tokens, 512, dtype=jnp.bfloat16), bias, *weights, *routed
 
@@ -444,8 +445,8 @@ def mixing_norm() -> Sample:
     def run(target: Target, count: int, x: jax.Array, *others: jax.Array) -> jax.Array:
         results, shares, scale = others
         rows, places = _rows(x, count, target), jnp.arange(count * chosen).reshape(count, -1)
-        terms = (results[: count * chosen], places if count > 1 else None, shares[:count], rows[1:])
-        mixture = Mixture(*terms, rows.shape[1:])
+        own = results[None, : count * chosen], places if count > 1 else None
+        mixture = Mixture(*own, shares[:count], rows[1:], rows.shape[1:])
         both = ops.add_norm(rows[0], mixture, scale, eps=1e-6, target=target, **_BF16)
         return jnp.concatenate(both, axis=1)[:count]
 

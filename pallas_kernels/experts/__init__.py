@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.arrays import pad_to, round_up, spread
 from pallas_kernels.experts import reference
@@ -11,7 +12,7 @@ from pallas_kernels.experts.dispatch import dispatch, in_order, sources, tile_ro
 from pallas_kernels.experts.glu import BiasedGlu
 from pallas_kernels.matmul import choose_matmul, fp8, matmul
 from pallas_kernels.native import ops as native
-from pallas_kernels.partials import Mixture, Partials
+from pallas_kernels.partials import Mixture, Partials, total
 from pallas_kernels.routing import Routing, can_route_beside
 from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN, Dense, Experts, Matrix, Packed, Weight, stack
@@ -43,26 +44,28 @@ def mix_experts(
     inner_places for `spread`, between those and `down`
     glu          takes the place of silu(gate) * up, and adds biases
     shared       one more expert's partial sums [S, M, N], for one more column of `shares`
-    after        the result of a matmul that has waited for `ids`. One token's experts are then
-                 fetched while that kernel runs.
+    after        the result of a matmul that has waited for `ids`, and is to run first. One token's
+                 experts are fetched meanwhile.
     orders       [E, K]: for each expert, the input that each column of `first` takes
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
     fp8_rows     for whole pages, as for `matmul`, if all of an expert's matrices are FP8
     """
+    if after is not None:  # The routing leaves the memory idle, so that matmul has its weights.
+        ids, after = lax.optimization_barrier((ids, after))
     if choose_matmul(target).native:
         out = native.through_experts(x, ids, first, glu, down, inner_places, orders)
-        out, places = out.reshape(ids.size, -1), _in_turn(ids)
+        out, places = out.reshape(1, ids.size, -1), _in_turn(ids)
     else:
         weights, after = (first, glu, down, inner_places, orders), after if len(ids) == 1 else None
         out, places = _in_tiles(x, ids, *weights, after, sets, target, prefill, fp8_rows)
     shape = len(x), down.shape[0]
     if glu is None and sets == 1:
         return Mixture(out, None if len(ids) == 1 else places, shares, shared, shape)
-    own = out.at[places].get(mode="clip")[..., : down.shape[0]]
+    own = total(out.at[:, places].get(mode="clip"))[..., : down.shape[0]]
     own = own + glu.down[ids] if glu else own
     own = jnp.where(ids[..., None] < 0, 0, own)  # What was not written may hold anything.
     # Here, so that XLA fuses the sum with the lines above.
-    return Mixture(own.reshape(ids.size, -1), _in_turn(ids), shares, shared, shape).total()[None]
+    return total(Mixture(own.reshape(1, ids.size, -1), _in_turn(ids), shares, shared, shape))[None]
 
 
 def can_mix_alone(target: Target, routing: Routing, down: Experts, shared_down: Weight) -> bool:
@@ -115,7 +118,7 @@ def _in_tiles(
     prefill: bool,
     scheme: fp8.Scheme | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """float32 [R, N or more], and the row of each of `ids`."""
+    """float32 partial sums [S, R, N or more], and the row of each of `ids`."""
     scheme = scheme if fp8.takes([one.matrices for one in (*first, down)]) else None
     rows = tile_rows(ids.size, sets * down.count, target, prefill, bool(scheme))
     on_kernel, scales = choose_matmul(target).kernel, None
@@ -129,19 +132,20 @@ def _in_tiles(
         tiles = in_order(tiles, orders[owners], rows)
     if not on_kernel:
         weights = (first, glu, down, inner_places)
-        return reference.through_experts(tiles, *weights, owners, rows, prefill, scheme), places
+        out = reference.through_experts(tiles, *weights, owners, rows, prefill, scheme)
+        return out[None], places
     from pallas_kernels.matmul.kernel import grouped_matmul
 
     if scales is not None:
         scales = scales.at[:, sources(places, len(tiles))].get(mode="clip")
-    multiply = functools.partial(grouped_matmul, target=target, fp8_rows=scheme)
+    multiply = functools.partial(grouped_matmul, target=target, prefill=prefill, fp8_rows=scheme)
     if glu is None:
-        inner = multiply(
-            tiles, first, owners, rows, True, after=after, prefill=prefill, scales=scales
-        )
+        (inner,) = multiply(tiles, first, owners, rows, True, after=after, scales=scales)
     else:
-        gate, up = (multiply(tiles, (one,), owners, rows, False, scales=scales) for one in first)
+        (gate,), (up,) = (multiply(tiles, (w,), owners, rows, False, scales=scales) for w in first)
         inner = glu(gate, up, jnp.repeat(owners, rows)).astype(jnp.bfloat16)
     if inner_places is not None:
         inner = spread(inner[:, : first[0].shape[0]], inner_places)
-    return multiply(inner, (down,), owners, rows, False, after=inner), places
+    return multiply(
+        inner, (down,), owners, rows, False, after=inner, may_split=len(ids) == 1
+    ), places

@@ -96,7 +96,7 @@ def last_products(
     routing: Routing,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
-    """The experts' results [chosen * 8, N], and the shared expert's partial sums [S, 8, N]."""
+    """The experts' results [1, chosen * 8, N], and the shared expert's partial sums [S, 8, N]."""
     matrices, shared_size = (down.matrices, shared_down), shared_down.shape[1]
     product = product_of(matrices[:1], False, ROWS, experts=routing.chosen)
     shared_tiles = choose(product_of(matrices[1:], False, ROWS), target)
@@ -129,7 +129,7 @@ def last_products(
         {"m": routing.chosen + tiles[1].splits, "n": panels},
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
     )(inners, partials, tuple(map(flattened, matrices)), tables_of(zip(matrices), target))
-    return results[0], shared
+    return results, shared
 
 
 def _ranking(partials_ref: Ref, routing: Routing, shared_size: int) -> Ranking:

@@ -117,7 +117,7 @@ def head_products(x: jax.Array, weights: Experts, target: Target) -> jax.Array:
     rows = grouped_rows(tokens, target)
     x = pad_to(x, round_up(tokens, rows), inputs)
     owners = jnp.arange(heads).repeat(x.shape[1] // rows)
-    out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, target)
+    out = grouped_matmul(x.reshape(-1, inputs), (weights,), owners, rows, False, target)[0]
     return out.reshape(*x.shape[:2], out.shape[1])[:, :tokens, : weights.shape[0]]
 
 

@@ -176,11 +176,10 @@ def _multiply(
     panels = every if tiles.warpgroups == 1 else [every[own]]
     lone = block.x_ref.shape[0] == tiles.rows  # Then all of a token's experts read this tile.
     rows = pl.ds(0 if lone else block.place.m * tiles.rows, tiles.rows)
-    first, steps = share(block.place.split, block.x_ref.shape[1], tiles.splits, tiles.depth)
-    groups, base = _groups(panels, tiles.rows, block.target), crew * tiles.stages
-    if tiles.parts > 1:
-        steps = block.x_ref.shape[1] // (tiles.crews * tiles.depth)
-        first = crew * steps
+    inputs, base = block.x_ref.shape[1], crew * tiles.stages
+    run, runs = (crew, tiles.crews) if tiles.crews > 1 else (block.place.split, tiles.splits)
+    first, steps = share(run, inputs, runs, tiles.depth)
+    groups = _groups(panels, tiles.rows, block.target)
 
     def fetch_weights(step: Any, stage: Any) -> None:
         for panel in panels:
@@ -231,15 +230,15 @@ def _multiply(
     def between(start: Any, end: Any) -> list[jax.Array]:
         return pl.run_scoped(functools.partial(accumulate, start, end), *types)
 
-    if (parts := tiles.parts // tiles.crews) == 1:
+    if tiles.parts == tiles.crews:
         return between(0, steps), factors
-    each = steps // parts
 
     def add(part: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        return list(map(jnp.add, sums, between(part * each, (part + 1) * each)))
+        start, count = share(part, inputs, tiles.parts, tiles.depth)
+        return list(map(jnp.add, sums, between(start, start + count)))
 
     zeros = plgpu.layout_cast(jnp.zeros((PANEL, tiles.rows), jnp.float32), mosaic.WGMMA)
-    return lax.fori_loop(0, parts, add, [zeros] * len(panels)), factors
+    return lax.fori_loop(0, tiles.parts, add, [zeros] * len(panels)), factors
 
 
 def _groups(panels: list[_Panel], rows: int, target: Target) -> list[list[_Panel]]:

@@ -24,7 +24,7 @@ from pallas_kernels.matmul.fp8 import Scheme
 from pallas_kernels.matmul.persistent import kernel as persistent
 from pallas_kernels.matmul.persistent.schedule import STORED_ROWS, Schedule, choose_schedule
 from pallas_kernels.matmul.tables import Table
-from pallas_kernels.matmul.tiles import Product, Tiles, choose, spacer_bytes
+from pallas_kernels.matmul.tiles import Product, Tiles, choose, side_by_side, spacer_bytes
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.target import Target
 from pallas_kernels.weights import ALIGN, Experts, Matrix, Packed, Weight, parts_of, stack
@@ -98,12 +98,14 @@ def grouped_matmul(
     prefill: bool = False,
     fp8_rows: Scheme | None = None,
     scales: jax.Array | None = None,
+    may_split: bool = False,
 ) -> jax.Array:
-    """Tile t of `rows` rows times expert `owners[t]`: [T * rows, N], with N left padded.
+    """Tile t of `rows` rows times expert `owners[t]`: [S, T * rows, N], with N left padded.
 
     An x of one tile serves as every tile. A tile whose owner is negative is left unwritten.
     `after` may be the result of a matmul that has waited for the owners. The experts are then
-    fetched while that one runs. With `scales`, x has been rounded to FP8 already.
+    fetched while that one runs. With `scales`, x has been rounded to FP8 already. S is 1 unless it
+    `may_split` into partial sums, which suits a few tiles.
     """
     matrices = tuple(weight.matrices for weight in weights)
     how = {"experts": len(owners), "prefill": prefill, "fp8_rows": fp8_rows}
@@ -121,10 +123,11 @@ def grouped_matmul(
 
     x, is_lone = pad_to(x, product.inputs), len(x) < rows * len(owners)
     if not (tiles or is_lone) and (schedule := choose_schedule(product, 1, target)):
-        return persistent.multiply(x, segments, owners, product, 1, schedule, target, scales)[0]
+        return persistent.multiply(x, segments, owners, product, 1, schedule, target, scales)
     if (tiles := tiles or choose(product, target)).rows != rows:
         raise ValueError(f"{product.name} has no room for tiles of {rows} rows on {target.kind}")
-    return _launch(work, x, segments, (owners, after), product, tiles, target)[0]
+    tiles = side_by_side(tiles) if may_split else tiles
+    return _launch(work, x, segments, (owners, after), product, tiles, target)
 
 
 def sliced_matmul(

@@ -41,7 +41,7 @@ class Tiles:
     fused: bool = True  # If not, a gate and an up are one wide product, which may be split.
     warpgroups: int = 1  # With two, a fused gate and up have one each.
     workers: int = 0  # If any, `resident.py` runs, with this many warpgroups in each block.
-    parts: int = 1  # Equal runs of an unsplit product's inputs, which a block sums apart and adds.
+    parts: int = 1  # Runs of an unsplit product's inputs, which a block sums apart and adds.
     crews: int = 1  # One takes the parts in turn, or each part has its own. Each has `warpgroups`.
 
     @property
@@ -169,8 +169,8 @@ def most_splits(outputs: int, inputs: int, target: Target) -> int:
 
 def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tiles:
     tiles = _fastest(product, target.processors, fused)
-    if target.is_hopper and product.experts and product.gated and not product.prefill:
-        tiles = _halved(product, tiles, target)
+    if target.is_hopper and product.experts and not product.prefill:
+        tiles = _in_parts(product, tiles, target)
     if target.is_hopper and product.rows > 32 and not (product.prefill or product.experts):
         # Such a step is bound by its waits, which more and smaller blocks hide better.
         blocks = tiles.splits * product.outputs // PANEL * (1 if tiles.fused else 2)
@@ -187,14 +187,28 @@ def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tile
     return tiles
 
 
-def _halved(product: Product, tiles: Tiles, target: Target) -> Tiles:
+def _in_parts(product: Product, tiles: Tiles, target: Target) -> Tiles:
     """One token's narrow experts are few blocks, which each take long over all the inputs."""
-    if product.outputs > _NARROW or product.inputs % 512 or product.looks_up:
+    if product.outputs > _NARROW:
+        return tiles
+    if product.formats <= GRIDS.keys() and not product.activate and product.inputs > _NARROW:
+        return dataclasses.replace(tiles, parts=3)  # See `side_by_side`.
+    if not product.gated or product.inputs % 512 or product.looks_up:
         return tiles
     if product.rows > 8 or product.experts * product.outputs // PANEL > target.processors:
         return dataclasses.replace(tiles, parts=2)
     stages = tiles.stages if product.bits == 16 else 2
     return dataclasses.replace(tiles, parts=2, crews=2, warpgroups=2, stages=stages)
+
+
+def side_by_side(tiles: Tiles) -> Tiles:
+    """With a block for each part, which the reader adds.
+
+    That keeps the bits unless each output has a factor, and no format with a table has one.
+    """
+    if tiles.parts == 1:
+        return tiles
+    return dataclasses.replace(tiles, splits=tiles.parts, parts=1, stages=2)
 
 
 def shared_bytes(product: Product, tiles: Tiles) -> int:

@@ -76,18 +76,24 @@ def add_norm(
 
 
 def add_up(partials: Partials, shape: tuple[int, ...], dtype: str, target: Target) -> jax.Array:
-    """A block takes a row."""
+    """A block takes a row, or with few rows a piece of one."""
     (rows, size), padded = shape, round_up(shape[1], _THREADS)
-    layout = plgpu.Layout.WG_STRIDED((padded,), vec_size=_vector(padded))
+    width = _THREADS if rows <= _FEW_ROWS else padded
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=_vector(width))
 
     def body(partials_ref: Ref, out_ref: Ref) -> None:
-        row = lax.axis_index("row")
-        load = functools.partial(plgpu.load, layout=layout, optimized=False)
+        row, own = lax.axis_index("row"), pl.ds(lax.axis_index("piece") * width, width)
+
+        def load(ref: Ref) -> jax.Array:
+            return plgpu.load(ref.at[own], layout=layout, optimized=False)
+
         mosaic.wait_for_earlier_kernels(target, brief=True)
-        out_ref[row] = functools.reduce(jnp.add, _terms(partials_ref, row, load)).astype(dtype)
+        terms = _terms(partials_ref, row, load)
+        out_ref[row, own] = functools.reduce(jnp.add, terms).astype(dtype)
 
     out_type = jax.ShapeDtypeStruct((rows, padded), dtype)
-    run = mosaic.kernel(body, "add_up", target, {"row": rows}, out_type=out_type)
+    grid = {"row": rows, "piece": padded // width}
+    run = mosaic.kernel(body, "add_up", target, grid, out_type=out_type)
     return run(_padded(partials, padded))[:, :size]
 
 
@@ -113,7 +119,7 @@ def _padded(x: Partials, size: int) -> Partials:
     return pad_to(x, size)
 
 
-def _terms(refs: Ref, row: jax.Array, load: _Load) -> Iterator[jax.Array]:
+def _terms(refs: Ref, row: jax.Array | int, load: _Load) -> Iterator[jax.Array]:
     """From partials that have refs in place of their arrays."""
     if isinstance(refs, tuple):
         yield from (term for part in refs for term in _terms(part, row, load))
@@ -123,13 +129,13 @@ def _terms(refs: Ref, row: jax.Array, load: _Load) -> Iterator[jax.Array]:
         yield from (load(refs.at[split, row]) for split in range(refs.shape[0]))
 
 
-def _mixed(refs: Mixture, row: jax.Array, load: _Load) -> jax.Array:
+def _mixed(refs: Mixture, row: jax.Array | int, load: _Load) -> jax.Array:
     token = jnp.minimum(row, refs.shares.shape[0] - 1)
     places = (
         refs.lone_place(rank) if refs.places is None else refs.places[token, rank]
         for rank in range(refs.chosen)
     )
-    terms = [load(refs.results.at[place]) for place in places]
+    terms = [functools.reduce(jnp.add, _terms(refs.results, place, load)) for place in places]
     if refs.shared is not None:
         terms.append(functools.reduce(jnp.add, _terms(refs.shared, token, load)))
     mixed = functools.reduce(jnp.add, (x * refs.shares[token, i] for i, x in enumerate(terms)))

@@ -88,10 +88,14 @@ def test_routing_beside_a_latent_projection_equals_float64(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_mixture_is_added_up_with_zeros_after_its_tokens(target):
-    results, shares, places = normal(0, 6, 200), normal(1, 3, 2), np.arange(6)[::-1].reshape(3, 2)
+    results, shares, places = (
+        normal(0, 2, 6, 200),
+        normal(1, 3, 2),
+        np.arange(6)[::-1].reshape(3, 2),
+    )
     mixture = Mixture(results, jnp.asarray(places, jnp.int32), shares, None, (8, 200))
     got = run(ops.add_up, mixture, dtype="bfloat16", target=target)
-    assert error(got[:3], np.einsum("trn,tr->tn", f64(results)[places], f64(shares))) < 2**-8
+    assert error(got[:3], np.einsum("strn,tr->tn", f64(results)[:, places], f64(shares))) < 2**-8
     assert got.shape == (8, 200) and not f64(got[3:]).any()
 
 
@@ -112,6 +116,21 @@ def test_a_lone_tokens_mixture_has_the_bits_that_it_has_among_others(formats):
     sums = ops.matmul(inner, shared[2], **how)
     together = ops.mix_experts(x, ids, shares, first, down, shared=sums, **how)
     np.testing.assert_array_equal(ops.total(alone)[0], ops.total(together)[0])
+
+
+@runs_kernels
+def test_a_lone_tokens_long_experts_are_split_among_blocks_with_the_same_bits():
+    """Five units of inputs make three unequal parts."""
+    x, (ids, shares) = normal(0, 8, 256, dtype=jnp.bfloat16), choices(2, 4, 2)
+    weights = experts(4, 256, 1280, ("q8_0", "iq2_xxs"), KERNEL)
+    alone, together = (
+        run(ops.mix_experts, x, ids[:n], shares[:n], *weights, target=KERNEL, prefill=False)
+        for n in (1, 2)
+    )
+    assert (len(alone.results), len(together.results)) == (3, 1)
+    sums = [run(ops.add_up, one, dtype="float32", target=KERNEL) for one in (alone, together)]
+    np.testing.assert_array_equal(sums[0][0], sums[1][0])
+    assert error(sums[1][:2], in_float64(x, ids, shares, *weights)) < ROUNDINGS
 
 
 def mix_experts(x, *arguments, target, **options):
