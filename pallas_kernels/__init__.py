@@ -22,6 +22,7 @@ from pallas_kernels.latent import (
     latent_attention,
     latent_store,
 )
+from pallas_kernels.logprobs import choose_logprobs, logprobs
 from pallas_kernels.mailbox import can_post, choose_post, post
 from pallas_kernels.matmul import choose_matmul, gated_matmul, matmul, squared_matmul
 from pallas_kernels.norm import add_norm, add_up, choose_add_norm

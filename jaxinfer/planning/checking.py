@@ -103,7 +103,7 @@ def _samples_for(sizing: Sizing) -> Iterator[samples.Sample]:
     mixers = [mixer for mixer in weights.outline.mixers if hasattr(mixer, "choices")]
     shapes = {m.shape: None for m in mixers if any(one.kernel for one in m.choices(target))}
     routed = {b.mlp.scoring: None for b in weights.config.blocks if isinstance(b.mlp, MoeShape)}
-    yield from (samples.norm(), samples.sampling(), samples.posting())
+    yield from (samples.norm(), samples.sampling(), samples.logprobs(), samples.posting())
     yield from map(samples.routing, routed)
     if routed:
         yield from (samples.shared_expert(), samples.mixing_norm())

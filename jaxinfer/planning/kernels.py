@@ -78,6 +78,7 @@ def choose_kernels(model: StoredModel, options: Options, device: Device) -> Kern
         blocks = model.config.blocks
         mixers = outline(model.config, model.drafter, device.split).mixers
         common = [ops.choose_matmul(target), ops.choose_add_norm(target), ops.choose_sample(target)]
+        common.append(ops.choose_logprobs(target))
         if any(isinstance(block.mlp, MoeShape) for block in blocks):
             common.append(ops.choose_route(target))
         own = _fallbacks([*common, *_choices(mixers[: len(blocks)], target)])

@@ -17,7 +17,7 @@ _POLL_SECONDS = 1e-4
 
 
 class Mailbox:
-    """A ring in pinned memory, to which `forward.burst` posts. It must outlive those launches."""
+    """A ring in pinned memory, to which `steps/bursts.py` posts. It must outlive those launches."""
 
     def __init__(self, shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> None:
         zeros = np.zeros((MAILBOX_STEPS, *shape, 2), np.int32)

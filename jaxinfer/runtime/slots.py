@@ -31,7 +31,7 @@ def slot_entries(sampling: Sampling, prompt: Sequence[int], generated: Sequence[
     entries[Column.TOP_K] = min(sampling.top_k, 2**31 - 1) if samples else 0
     entries[Column.FIRST_STOP] = min(len(prompt) + sampling.min_tokens, 2**31 - 1)
     entries[Column.ADJUSTS] = needs_adjustments(sampling)
-    entries[Column.LOGPROBS] = sampling.logprobs is not None
+    entries[Column.LOGPROBS] = 0 if sampling.logprobs is None else 1 + sampling.logprobs
     entries[Column.PAUSE_TOKEN] = entries[Column.PAUSE_POSITION] = NO_PAUSE
     floats[Column.TEMPERATURE] = sampling.temperature
     floats[Column.TOP_P] = sampling.top_p if samples else 1

@@ -1,16 +1,15 @@
 """The pure functions that run on the device. `programs.py` compiles them."""
 
 import dataclasses
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels as ops
-from jaxinfer.engine.runner import FORCED_WINDOW, PAGE_SIZE
+from jaxinfer.engine.runner import FORCED_WINDOW, MAX_LOGPROBS, PAGE_SIZE
 from jaxinfer.layers.batch import Batch, Compute, Splice
 from jaxinfer.layers.split import ONE, Split
 from jaxinfer.models.decoder import Decoder
@@ -21,15 +20,12 @@ from jaxinfer.steps.softmax import logprob_columns
 from jaxinfer.steps.state import (
     COUNT,
     LOGPROB_COLUMNS,
-    MAILBOX_STEPS,
     RECORD_SIZE,
     Column,
     Control,
     State,
 )
 from jaxinfer.weights.models import Models
-
-Step = Callable[[Models, State], State]
 
 
 @dataclass(frozen=True)
@@ -64,13 +60,19 @@ def decode(setup: Setup, rows: int, models: Models, state: State) -> State:
     """Feeds each row its slot's latest token, samples the next, and advances the slot."""
     batch, settings = next_tokens(setup, rows, state)
     hidden, layers = models.forward(batch, state.layers)
-    logits = models.target.logits(hidden, setup.compute)[:rows]
-    allowed = masked(setup, logits, state.masks[batch.slots, 0], settings)
+    return sample_next(setup, models.target, state._replace(layers=layers), batch, settings, hidden)
+
+
+def sample_next(
+    setup: Setup, model: Decoder, state: State, batch: Batch, settings: Settings, hidden: jax.Array
+) -> State:
+    """The rest of `decode`, from the model's output."""
+    logits, rows = model.logits(hidden, setup.compute), len(batch.slots)
+    allowed = masked(setup, logits[:rows], state.masks[batch.slots, 0], settings)
     tokens = draw(setup, state, batch.slots, settings, allowed)
     tokens = forced(setup, state, batch, settings, tokens[:, None])[:, 0]
-    made = records(setup, models.target, settings, tokens, logits).at[:, -1].set(batch.lengths)
+    made = records(setup, model, settings, tokens, logits).at[:, -1].set(batch.lengths)
     state = state._replace(
-        layers=layers,
         token_stats=state.token_stats.at[batch.slots, tokens].add(COUNT * made[:, -1]),
         records=overwritten(state.records, made),
     )
@@ -153,12 +155,8 @@ def forced(
 def records(
     setup: Setup, model: Decoder, settings: Settings, tokens: jax.Array, logits: jax.Array
 ) -> jax.Array:
-    logprobs = lax.cond(
-        settings[Column.LOGPROBS].any(),
-        lambda: _logprobs(setup, model, tokens, logits),
-        lambda: jnp.zeros((len(tokens), LOGPROB_COLUMNS), jnp.int32),
-    )
-    return _records(setup, tokens, logits, logprobs)
+    """For `tokens` [B], and `logits` [B or more, V]. The last two columns are left at 0."""
+    return _records(setup, model, tokens, logits, settings[Column.LOGPROBS][:, 0])
 
 
 def advance(setup: Setup, state: State, batch: Batch, tokens: jax.Array) -> State:
@@ -173,26 +171,6 @@ def advance(setup: Setup, state: State, batch: Batch, tokens: jax.Array) -> Stat
     places, advanced, layers, token_stats, records = lax.optimization_barrier(made)
     control = state.control.at[places].set(advanced)
     return state._replace(layers=layers, control=control, token_stats=token_stats, records=records)
-
-
-def burst(setup: Setup, step: Step, steps: int, width: int, models: Models, state: State) -> State:
-    """Repeats a step of one row, which writes `width` records. `records` then has them all."""
-
-    def once(state: State, envelope: jax.Array) -> tuple[State, jax.Array]:
-        state = step(models, state)
-        if not setup.posts:
-            return state, state.records[:width]
-        return state, ops.post(state.records, width * RECORD_SIZE, envelope, setup.compute.target)
-
-    low, high, first = setup.control.view(state.control, "mailbox")[0]
-    serials = first + jnp.arange(steps)
-    places = serials % MAILBOX_STEPS * math.prod(setup.mailbox_shape)
-    envelopes = jnp.stack(jnp.broadcast_arrays(low, high, places, serials), axis=1)
-    state, written = lax.scan(once, state, envelopes)
-    return state._replace(
-        control=state.control.at[setup.control.index("mailbox", 0, 2)].add(steps),
-        records=overwritten(state.records, written.reshape(steps * width, -1)),
-    )
 
 
 def prefill(setup: Setup, rows: int, models: Models, state: State) -> State:
@@ -233,7 +211,7 @@ def score(
     """For one row of the latest prefill: the records of `targets` [PAGE_SIZE], and the logits."""
     hidden = lax.dynamic_slice_in_dim(hidden, row * PAGE_SIZE, PAGE_SIZE)
     logits = model.logits(hidden, setup.for_prefill)
-    return _records(setup, targets, logits, _logprobs(setup, model, targets, logits)), logits
+    return _records(setup, model, targets, logits, jnp.full(PAGE_SIZE, 1 + MAX_LOGPROBS)), logits
 
 
 def pool(hidden: jax.Array, row: jax.Array, weights: jax.Array) -> jax.Array:
@@ -243,14 +221,24 @@ def pool(hidden: jax.Array, row: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(weights[:, None] > 0, weights[:, None] * states, 0).sum(axis=0)
 
 
-def _logprobs(setup: Setup, model: Decoder, tokens: jax.Array, logits: jax.Array) -> jax.Array:
-    real = setup.split.below(logits, model.config.vocab_size)
-    return logprob_columns(real, tokens, setup.vocab_size, setup.split)
+def _records(
+    setup: Setup, model: Decoder, tokens: jax.Array, logits: jax.Array, wanted: jax.Array
+) -> jax.Array:
+    split, target, rows = setup.split, setup.compute.target, len(tokens)
+    if split.ranks == 1 and ops.choose_logprobs(target).kernel:
+        how: Any = {"most": MAX_LOGPROBS, "candidates": setup.vocab_size, "target": target}
+        finite, chosen, top_ids, top = ops.logprobs(logits, tokens, wanted, **how)
+        chosen, top = (lax.bitcast_convert_type(x, jnp.int32) for x in (chosen, top))
+        logprobs = jnp.column_stack([chosen, top_ids, top])
+    else:
 
+        def columns() -> jax.Array:
+            real = split.below(logits[:rows], model.config.vocab_size)
+            return logprob_columns(real, tokens, setup.vocab_size, split)
 
-def _records(setup: Setup, tokens: jax.Array, logits: jax.Array, logprobs: jax.Array) -> jax.Array:
-    faults = setup.split.exact_add((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
-    return jnp.column_stack([tokens, faults == 0, logprobs, jnp.zeros((len(tokens), 2), jnp.int32)])
+        logprobs = lax.cond(wanted.any(), columns, lambda: jnp.zeros((rows, LOGPROB_COLUMNS), int))
+        finite = split.exact_add((~jnp.isfinite(logits[:rows]).all(axis=1)).astype(jnp.int32)) == 0
+    return jnp.column_stack([tokens, finite, logprobs, jnp.zeros((rows, 2), jnp.int32)])
 
 
 def overwritten(array: jax.Array, first: jax.Array) -> jax.Array:

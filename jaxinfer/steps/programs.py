@@ -20,7 +20,7 @@ from jaxinfer.layers.batch import Capacity
 from jaxinfer.layers.split import AXES
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.tower import Segment
-from jaxinfer.steps import forward, residuals, rounds, token_masks, transfers
+from jaxinfer.steps import bursts, forward, residuals, rounds, token_masks, transfers
 from jaxinfer.steps.state import PATCH_SIZE, RECORD_SIZE, State
 from jaxinfer.weights.layout import WeightLayout
 from jaxinfer.weights.mesh import own_shape, own_types, own_zeros, per_rank, placed
@@ -209,14 +209,11 @@ class Programs:
 
     def _decode(self, rows: int, k: int, count: int) -> Program:
         def step(setup: forward.Setup, rows: int, models: Models, state: State) -> State:
-            once = functools.partial(forward.decode, setup, rows)
+            if count > 1:
+                return bursts.burst(setup, k, count, models, state)
             if k:
-                once = functools.partial(rounds.speculate, setup, rows, k)
-            return (
-                once(models, state)
-                if count == 1
-                else forward.burst(setup, once, count, k + 1, models, state)
-            )
+                return rounds.speculate(setup, rows, k, models, state)
+            return forward.decode(setup, rows, models, state)
 
         return self._step(self.decode_name(rows, k, count), step, rows)
 

@@ -34,10 +34,10 @@ def speculate(setup: Setup, rows: int, k: int, models: Models, state: State) -> 
     fed = jnp.concatenate([anchors.tokens, drafts], axis=1)
     batch = dataclasses.replace(anchors, tokens=fed, lengths=None)
     hidden, layers, taps = target(batch, layers, drafter.taps)
-    logits = target.logits(hidden, setup.compute)[: fed.size]
+    logits = target.logits(hidden, setup.compute)
     run, place = jnp.divmod(jnp.arange(fed.size), width)
     slots, each = anchors.slots, settings.of(run)
-    allowed = forward.masked(setup, logits, state.masks[slots[run], place], each)
+    allowed = forward.masked(setup, logits[: fed.size], state.masks[slots[run], place], each)
     tokens = forward.draw(setup, state, slots[run], each, allowed, drafts[run], place)
     tokens = forward.forced(setup, state, anchors, settings, tokens.reshape(rows, width))
     records = forward.records(setup, target, each, tokens.ravel(), logits)

@@ -50,7 +50,7 @@ class Column(enum.IntEnum):
     TOP_K = enum.auto()
     FIRST_STOP = enum.auto()  # The first position at which a stop id may be sampled.
     ADJUSTS = enum.auto()  # Whether this sequence has filled its rows of `token_stats` and `bias`.
-    LOGPROBS = enum.auto()
+    LOGPROBS = enum.auto()  # How many are wanted: the token's own, and then the likeliest.
     FORCED = enum.auto()  # Whether its tokens come from the "forced" table, and are not sampled.
     MASKS = enum.auto()  # How many of its rows of `masks` hold. With none, the pause point does:
     PAUSE_TOKEN = enum.auto()  # no token is drawn after this one,

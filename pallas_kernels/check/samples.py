@@ -72,7 +72,8 @@ def samples(every: bool = False) -> Iterator[Sample]:
     yield from map(fp8_rows, fp8.FORMATS)
     yield from (experts(format, True, rounds=True) for format in fp8.FORMATS)
     yield from (routing(scoring) for scoring in ("softmax", "sigmoid"))
-    yield from (shared_expert(), latent_experts(), norm(), mixing_norm(), sampling(), posting())
+    yield from (shared_expert(), latent_experts(), norm(), mixing_norm())
+    yield from (sampling(), logprobs(), posting())
     yield from map(segment_attention, segments.HEAD_SIZES)
 
 
@@ -473,6 +474,20 @@ def sampling() -> Sample:
         return jax.nn.one_hot(tokens, size)
 
     return _sample("sampling", "sample", False, len(filters), inputs, run)
+
+
+def logprobs() -> Sample:
+    size, wanted = 70_001, np.array([21, 6, 1, 21], np.int32)
+
+    def inputs(_: Target) -> tuple[Any, ...]:
+        return 4 * _normal(0, len(wanted), size), size - wanted, wanted
+
+    def run(target: Target, count: int, *arrays: Any) -> jax.Array:
+        own = (x[:count] for x in arrays)
+        finite, chosen, ids, top = ops.logprobs(*own, most=20, candidates=size - 9, target=target)
+        return jnp.column_stack([finite, chosen, top, ids % 16, ids // 4096])
+
+    return _sample("logprobs", "logprobs", False, len(wanted), inputs, run)
 
 
 def posting() -> Sample:

@@ -6,17 +6,19 @@ import logging
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from compile_cache import CompileCache
 from jaxinfer import LLM, OptionError
+from jaxinfer.engine.runner import PrefillRow, Sampling
 from jaxinfer.runtime import DeviceRunner
 from jaxinfer.service import Service, estimate_model, plan_model
 from jaxinfer.weights import layout as weights
 from tests.support.block_drafters import write_block_drafter
 from tests.support.checkpoints import write_tiny
 from tests.support.families import VOCAB, text_config, write_family
-from tests.support.kernels import ON_GPU, thorough, under_cuda_jax
+from tests.support.kernels import ON_GPU, f64, thorough, under_cuda_jax
 from tests.support.packed import fewer_programs
 from tests.support.serving import answers, ask, cold, forcing, ids, new_engine
 
@@ -180,3 +182,31 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):
 def test_asking_to_draft_without_a_drafter_is_refused(options, tmp_path):
     with pytest.raises(OptionError, match="has no multi-token prediction head"):
         LLM(write_family(tmp_path, "qwen3_5"), **options)
+
+
+@pytest.mark.parametrize("kind", ["mtp", thorough("ngram"), thorough("lilicorr")])
+def test_a_drafter_learns_the_same_from_a_burst_as_from_single_steps(kind, tmp_path, monkeypatch):
+    fewer_programs(monkeypatch, 2**30, (1,))
+    folder = family(tmp_path / "target", "qwen3_5", mtp=kind == "mtp")
+    draft = {"draft": block_drafter(tmp_path / "draft", kind)} if kind == "lilicorr" else {}
+    with serving(folder, spec=kind, **draft) as service:
+        runner, prompt = service.runner, ids(62, 0)  # The burst crosses into the second page.
+        own = slice(runner.plan.catalog.weights.config.layers, None)
+
+        def learnt(pages, *launches):
+            runner.set_pages(0, 0, pages)
+            runner.prefill([PrefillRow(0, 0, prompt[:-1])])
+            runner.start(0, Sampling(temperature=1.0, seed=1), prompt, ())
+            tokens = [token.id for launch in launches for token in launch().result()[0]]
+            leaves = [f64(leaf) for leaf in jax.tree.leaves(runner._state.layers[own])]
+            if kind == "ngram":
+                return tokens, [leaves[0][pages]]
+            *pools, tails = leaves  # A run keeps no tail for the page that it leaves.
+            return tokens, [*(pool[pages] for pool in pools), tails[pages[1:]]]
+
+        tokens, singly = learnt([0, 1], *[lambda: runner.decode([0])] * 4)
+        same_tokens, together = learnt([2, 3], lambda: runner.burst(0))
+    assert same_tokens == tokens and len(set(tokens)) > 1
+    for one, other in zip(singly, together, strict=True):
+        assert one[-1].any()
+        np.testing.assert_array_equal(one, other)
