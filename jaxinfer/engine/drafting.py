@@ -16,7 +16,7 @@ logger = logging.getLogger("jaxinfer")
 
 _MARGIN = 0.03  # What drafting must be expected to gain, since both of its inputs are estimates.
 _TRIALS = 0.02  # The share of plain decoding's time that may be lost on finding out if it would.
-_HOPELESS, _RARE_TRIALS = 16, 0.005  # After so many first drafts fail in a row, that share.
+_HOPELESS, _RARE_TRIALS = 8, 0.005  # After so many first drafts fail in a row, that share.
 _EVIDENCE = 8  # Rounds to judge before trusting the drafter with a burst of them.
 _WARN_AFTER, _WARN_BELOW = 50, 0.05  # Rounds, and the share that accept anything.
 
