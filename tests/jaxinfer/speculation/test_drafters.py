@@ -62,7 +62,7 @@ def check_state_is_updated_in_place(runner):
     shapes = {",".join(map(str, leaf.shape)) for leaf in leaves}
     for name in runner.plan.catalog.serving:
         if name.startswith("decode batch=1"):
-            copied = re.findall(r"\[([\d,]+)\]\S* copy\(", runner._run[name].as_text())
+            copied = re.findall(r"\[([\d,]*)\]\S* copy\(", runner._run[name].as_text())
             assert copied and not shapes & set(copied), name
 
 
