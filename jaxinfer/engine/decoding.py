@@ -105,8 +105,8 @@ class Decoding:
     def plan(self, running: Sequence[Stream], choice: Choice, alone: bool) -> Step:
         k, growth = choice.k, {}
         streams = [s for s in self._able(running) if not (k and self._draft_model.lags(s))]
-        single = choice.trial or choice.tentative
-        bursts = alone and streams and not single and self._may_burst(streams[0], k + 1)
+        # Trials too: where the host is slow, a single round's time would be the host's.
+        bursts = alone and streams and self._may_burst(streams[0], k + 1)
         count = self._limits.burst if bursts else 1
         ahead = count * (k + 1) + (max(self._reach - k, 0) if k else 0)
         for stream in streams:

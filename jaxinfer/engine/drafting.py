@@ -17,7 +17,7 @@ logger = logging.getLogger("jaxinfer")
 _MARGIN = 0.03  # What drafting must be expected to gain, since both of its inputs are estimates.
 _TRIALS = 0.02  # The share of plain decoding's time that may be lost on finding out if it would.
 _HOPELESS, _RARE_TRIALS = 8, 0.005  # After so many first drafts fail in a row, that share.
-_EVIDENCE = 8  # Rounds to judge before trusting the drafter with a burst of them.
+_EVIDENCE = 8  # Rounds to judge before trusting the drafter with one burst after another.
 _WARN_AFTER, _WARN_BELOW = 50, 0.05  # Rounds, and the share that accept anything.
 
 
@@ -35,6 +35,8 @@ class Drafting:
         self._overall = Acceptance(memory=50)
         self._credit = 0.0  # What trials may lose.
         self._trial_is_open = False
+        self._steps = 1  # Of the last launch, and so probably of the next.
+        self._awaits_evidence = False
         self._failures = 0
         self._usual_reply = 128.0  # A running mean of lengths.
         self._rounds = 0
@@ -46,7 +48,7 @@ class Drafting:
         if self.pinned is not None:
             return Choice(self.pinned)
         table = self.costs.table(streams)
-        if table is None or not table.plain.known:
+        if table is None or not table.plain.known or self._awaits_evidence:
             return Choice(0)
         grace = self._switch_cost(table, streams, unread_rows) / _RARE_TRIALS
         if table.plain.overdue > grace and not all(stream.job.forced for stream in streams):
@@ -68,7 +70,8 @@ class Drafting:
             sure = self._rounds >= _EVIDENCE or bool(streams[0].job.forced)
             return Choice(best, tentative=not (sure and table.rounds[best].known))
         shortest = min(costs)
-        affordable = self._trial_is_open or self._credit >= table.feared(shortest) - 1 + backlog
+        loss = self._steps * (table.feared(shortest) - 1) + backlog
+        affordable = self._trial_is_open or self._credit >= loss
         return Choice(shortest, trial=True) if affordable else Choice(0)
 
     def launched(
@@ -82,12 +85,15 @@ class Drafting:
         self._trial_is_open = choice.trial and blind and not self._trial_is_open
         if self.pinned is not None:
             return None
-        table = self.costs.table(streams)
+        table, self._steps = self.costs.table(streams), steps
+        # Its result comes only after the next launch. A draft model would fall behind in that.
+        pauses = not (self._limits.catches_up or streams[0].job.forced)
+        self._awaits_evidence = choice.tentative and steps > 1 and pauses
         if choice.k:
             # Good times do not pay for a long bad one, and a guess puts off the next trial.
-            self._credit = min(self._credit, -1 if choice.tentative else 1)
+            self._credit = min(self._credit, -1 if choice.tentative else steps)
         if choice.trial and table and table.plain.known:
-            self._credit -= table.feared(choice.k) - 1
+            self._credit -= steps * (table.feared(choice.k) - 1)
         self._credit += steps * (_TRIALS if self._failures < _HOPELESS else _RARE_TRIALS)
         if table is None:
             return None

@@ -58,14 +58,18 @@ def test_a_first_reply_starts_plain_and_loses_little_to_a_useless_drafter():
     plain, h = (harness(drafting, costs, slots=1, burst=4) for drafting in (None, HEAD))
     assert seconds(plain, 1, 128) / seconds(h, 1, 128) > 0.97
     assert ks(h)[:3] == [0, 0, 0]
-    assert {(k, steps) for _, k, steps in h.runner.arguments("speculate")} == {(1, 1)}
+    assert [k for k in ks(h)[:-4] if k] == [1]  # The reply ends in single steps.
 
 
-def test_rounds_come_in_bursts_once_there_is_evidence():
-    h = harness(HEAD, acceptance=0.9, burst=4)
-    seconds(h, 1, 600)
-    counts = [steps for _, _, steps in h.runner.arguments("speculate")]
-    assert counts[:8] == [1] * 8 and counts.count(4) > 30
+@pytest.mark.parametrize(("acceptance", "share"), [(0, 0.99), (0.5, 0.95), (0.9, 0.95)])
+def test_a_host_too_slow_for_single_steps_misleads_nothing(acceptance, share):
+    """Milliseconds of a 35B-A3B on an H100. `share` is of the best fixed k's speed."""
+    costs = Costs({1: {0: 1.57, 1: 2.1, 3: 3.0}}, launch=4.2)
+    plain, h = (harness(one, costs, acceptance, slots=1, burst=4) for one in (None, HEAD))
+    h.run(job(10, 256))
+    times = [sum(elapsed(one, job(10, 256, seed)) for seed in range(8)) for one in (plain, h)]
+    best = max(sum(acceptance**i for i in range(k + 1)) / ms for k, ms in costs.steps[1].items())
+    assert times[0] / times[1] > share * best * costs.steps[1][0]
 
 
 @pytest.mark.parametrize("drafting", [HEAD, MODEL])
