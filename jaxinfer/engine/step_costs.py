@@ -103,6 +103,7 @@ class StepCosts:
         self._tables: dict[tuple[int, int], CostTable] = {}
         self._tally = _Tally()
         self._catch_up_row = Estimate(self._tally, _CATCH_UP_LIFETIMES)
+        self._catch_ups_called: set[bool] = set()  # One program takes a row, and another several.
         self._previous: Estimate | None = None
         self._previous_was_awaited = True
         self._doubted = 0  # Samples in a row.
@@ -114,7 +115,7 @@ class StepCosts:
             return None
         doublings = (sum([len(s.pages) for s in streams]) // _SHORT_CONTEXT).bit_length()
         if (table := self._tables.get((size, doublings))) is None:
-            # Replies that grow into a new class cost what they did a step ago.
+            # A first guess, so that a reply which grows into a new class need not start over.
             shorter = self._tables.get((size, doublings - 1))
             table = copy.deepcopy(shorter) if shorter else CostTable(lengths)
             self._tables[size, doublings] = table
@@ -127,8 +128,10 @@ class StepCosts:
         return rows * self._catch_up_row.seconds / table.plain.seconds
 
     def caught_up(self, rows: int, seconds: float) -> None:
-        """Every sample counts, since a catch-up is rare and may be too long to try twice."""
-        self._catch_up_row.add(seconds / rows)
+        """Catch-ups are rare and long, so one sample suffices, unless it is a first call."""
+        if (several := rows > 1) in self._catch_ups_called:
+            self._catch_up_row.add(seconds / rows)
+        self._catch_ups_called.add(several)
 
     def arrived(
         self,

@@ -75,8 +75,9 @@ def test_a_host_too_slow_for_single_steps_misleads_nothing(acceptance, share):
 @pytest.mark.parametrize("drafting", [HEAD, MODEL])
 def test_a_slow_first_call_of_each_program_misleads_nothing(drafting):
     h, called = harness(drafting, acceptance=0.9), set()
-    h.runner.slowdown = lambda k, _: 1 if k in called or k is None else called.add(k) or 1000
-    assert shares(h, job(10, 900))[3] > 0.9
+    h.runner.slowdown = lambda k, _: 1 if k in called else called.add(k) or 1000
+    assert shares(h, job(10, 100))[3] > 0.5
+    assert shares(h, job(10, 900, seed=1))[3] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,8 @@ def test_a_slow_first_call_of_each_program_misleads_nothing(drafting):
 def test_the_choice_recovers_from_inflated_samples(drafting, acceptance, inflated, misled, best):
     h = harness(drafting, Costs({1: {0: 8, 1: 11, 3: 14}}, 5), acceptance, slots=1)
     h.runner.slowdown = lambda k, _: 100 if k in inflated else 1
-    h.run(job(100, 20, seed=1))
+    for seed in (0, 1):
+        h.run(job(100, 20, seed))
     assert shares(h, job(100, 300, seed=2))[misled] > 0.8
     h.runner.slowdown = lambda k, _: 1
     h.run(job(100, 900, seed=3))
