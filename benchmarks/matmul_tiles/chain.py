@@ -74,7 +74,8 @@ def _multiply(x: jax.Array, weights: tuple[Any, ...], product: Product, tiles: T
     if not product.experts:
         return kernel.matmul(x, weights, GPU, product.prefill, tiles, product.activate)
     owners = jnp.arange(product.experts)
-    return kernel.grouped_matmul(x, weights, owners, tiles.rows, product.activate, GPU, tiles)
+    arguments = (x, weights, owners, tiles.rows, product.activate, GPU, tiles)
+    return kernel.grouped_matmul(*arguments, may_split=not product.activate)  # As for one token.
 
 
 def random_weights(product: Product, seed: jax.Array) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Stores one vector per page, its *tail*, for the last accepted token in that page.
 
-A sequence finds its latest vector through its page table, even after a prefix-cache hit. A round
-that crosses a page's end leaves a stale tail there, but pages that decoding wrote are never shared.
+A sequence finds its latest vector through its page table, even after a prefix-cache hit. A round or
+burst that leaves a page keeps a stale tail there, but pages that decoding wrote are never shared.
 """
 
 from dataclasses import dataclass

@@ -50,7 +50,7 @@ def mix_experts(
     sets         If above 1, these are one of so many sets of experts. Others' ids are negative.
     fp8_rows     for whole pages, as for `matmul`, if all of an expert's matrices are FP8
     """
-    if after is not None:  # The routing leaves the memory idle, so that matmul has its weights.
+    if after is not None:  # Run first, that matmul can fetch its weights during the routing.
         ids, after = lax.optimization_barrier((ids, after))
     if choose_matmul(target).native:
         out = native.through_experts(x, ids, first, glu, down, inner_places, orders)

@@ -192,7 +192,9 @@ def _in_parts(product: Product, tiles: Tiles, target: Target) -> Tiles:
     if product.outputs > _NARROW:
         return tiles
     if product.formats <= GRIDS.keys() and not product.activate and product.inputs > _NARROW:
-        return dataclasses.replace(tiles, parts=3)  # See `side_by_side`.
+        # Whole, one token's 144 blocks would give twelve of 132 processors double work.
+        panels = tiles.panels if product.rows <= 64 else 1  # Parts double the sums in registers.
+        return dataclasses.replace(tiles, parts=3, stages=2, panels=panels)
     if not product.gated or product.inputs % 512 or product.looks_up:
         return tiles
     if product.rows > 8 or product.experts * product.outputs // PANEL > target.processors:
@@ -204,11 +206,9 @@ def _in_parts(product: Product, tiles: Tiles, target: Target) -> Tiles:
 def side_by_side(tiles: Tiles) -> Tiles:
     """With a block for each part, which the reader adds.
 
-    That keeps the bits unless each output has a factor, and no format with a table has one.
+    The bits stay the same only for weights without a `gain`, such as IQ2 and IQ3.
     """
-    if tiles.parts == 1:
-        return tiles
-    return dataclasses.replace(tiles, splits=tiles.parts, parts=1, stages=2)
+    return dataclasses.replace(tiles, splits=tiles.parts, parts=1) if tiles.parts > 1 else tiles
 
 
 def shared_bytes(product: Product, tiles: Tiles) -> int:
@@ -276,7 +276,7 @@ def _for_dense(product: Product, processors: int, outputs: int, activate: bool) 
 
 
 def _for_experts(product: Product, processors: int) -> Tiles:
-    """Experts are never split: their number already gives many blocks."""
+    """Their number usually gives enough blocks. `_in_parts` has the exceptions."""
     rows, inputs, bits = product.rows, product.inputs, product.bits
     depth = min(split_unit(inputs), 64 if bits == 16 else 128 if bits > 6 or rows > 8 else 256)
     # A block that has its processor to itself must hide the memory's latency alone.
