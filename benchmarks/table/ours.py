@@ -18,6 +18,7 @@ from serve.cli.measure import Workload, rates
 
 _BANDWIDTH = 3.0e12  # Bytes a second that a copy moves on an H100.
 _REPEATS, _ENOUGH_SECONDS = 3, 5.0
+_LEARNING = 2  # Replies in which a drafter is tried, and its programs are first called.
 _RERUN = 4  # Streams of a batch that run again alone.
 
 
@@ -82,6 +83,8 @@ def _workload(service: Service, row: Row) -> Workload:
 def _measure(service: Service, row: Row) -> dict[str, Any]:
     workload, info, values = _workload(service, row), service.info(), []
     workload.run(row.streams, min(row.prompt, 4096), min(row.output, 8))
+    for _ in range(_LEARNING if row.model.defaults else 0):
+        workload.run(row.streams, row.prompt, row.output)
     began = time.perf_counter()
     while len(values) < _REPEATS and time.perf_counter() - began < _ENOUGH_SECONDS:
         if row.kind == "stall":
