@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxinfer.engine.catch_up import CatchUp
 from jaxinfer.engine.constraint_manager import ConstraintManager
-from jaxinfer.engine.drafting import Choice, Drafting
+from jaxinfer.engine.drafting import Choice, Drafting, Launching
 from jaxinfer.engine.host_pace import HostPace
 from jaxinfer.engine.memory import Memory
 from jaxinfer.engine.pages import pages_for
@@ -81,10 +81,11 @@ class Decoding:
         if self.drafting:
             self.drafting.ended(stream)
 
-    def choose(self, running: Sequence[Stream]) -> Choice:
+    def choose(self, running: Sequence[Stream], alone: bool) -> Choice:
         if not (self.drafting and (streams := self._able(running))):
             return Choice(0)
-        return self.drafting.choose(streams, self._draft_model.rows_left(streams))
+        launching = self._launching(streams, self._steps(streams, 0, alone))
+        return self.drafting.choose(streams, self._draft_model.rows_left(streams), launching)
 
     def catch_up(self, running: Sequence[Stream], choice: Choice) -> DraftPrefill | None:
         """Streams that a draft model lacks sit out, and take turns with the others' rounds."""
@@ -98,16 +99,14 @@ class Decoding:
                 rows += self._draft_model.rows(stream, most - len(rows))
         if not (rows and self.drafting):
             return None
-        self.drafting.caught_up(choice, streams, len(rows))
+        self.drafting.caught_up(choice, len(rows))
         self._caught_up_last = True
         return DraftPrefill(self._runner.catch_up(rows), len(rows))
 
     def plan(self, running: Sequence[Stream], choice: Choice, alone: bool) -> Step:
         k, growth = choice.k, {}
         streams = [s for s in self._able(running) if not (k and self._draft_model.lags(s))]
-        # Trials too: where the host is slow, a single round's time would be the host's.
-        bursts = alone and streams and self._may_burst(streams[0], k + 1)
-        count = self._limits.burst if bursts else 1
+        count = self._steps(streams, k, alone)
         ahead = count * (k + 1) + (max(self._reach - k, 0) if k else 0)
         for stream in streams:
             peeks = k and self.constraints.is_masked(stream)
@@ -189,7 +188,8 @@ class Decoding:
     def _account(self, step: Step, blind: bool) -> Estimate | None:
         if self.drafting is None:
             return None
-        return self.drafting.launched(step.choice, step.streams, step.steps, blind)
+        launching = self._launching(step.streams, step.steps)
+        return self.drafting.launched(step.choice, step.streams, launching, blind)
 
     def _judge(self, stream: Stream, rounds: list[Round], launch: Rounds) -> list[Token]:
         """Drafts past the reply's length are not counted, since they may lie past the context."""
@@ -212,6 +212,15 @@ class Decoding:
             if stream.phase is Phase.DECODING and stream.made + stream.unread < stream.max_tokens
             if not self.constraints.blocks(stream)
         ]
+
+    def _steps(self, streams: Sequence[Stream], k: int, alone: bool) -> int:
+        """In one launch."""
+        bursts = alone and streams and self._may_burst(streams[0], k + 1)
+        return self._limits.burst if bursts else 1
+
+    def _launching(self, streams: Sequence[Stream], steps: int) -> Launching:
+        is_single = len(streams) == 1 and steps < self._limits.burst
+        return Launching(steps, is_single and not self._pace.keeps_up)
 
     def _may_burst(self, stream: Stream, width: int) -> bool:
         """Whether a stream that has the engine to itself takes several steps in this launch.

@@ -27,6 +27,11 @@ class Choice(NamedTuple):
     tentative: bool = False  # It rests on little evidence, so the next result may change it.
 
 
+class Launching(NamedTuple):
+    steps: int  # In one launch.
+    host_bound: bool  # Whether it is a lone stream's single step, for which the host is too slow.
+
+
 class Drafting:
     def __init__(self, limits: DraftLimits) -> None:
         self.pinned = limits.pinned
@@ -35,7 +40,7 @@ class Drafting:
         self._overall = Acceptance(memory=50)
         self._credit = 0.0  # What trials may lose.
         self._trial_is_open = False
-        self._steps = 1  # Of the last launch, and so probably of the next.
+        self._table: CostTable | None = None  # That of the last choice.
         self._awaits_evidence = False
         self._failures = 0
         self._usual_reply = 128.0  # A running mean of lengths.
@@ -43,11 +48,13 @@ class Drafting:
         self._drafted, self._accepted = [0] * MAX_DRAFTS, [0] * MAX_DRAFTS
         self._warned = False
 
-    def choose(self, streams: Sequence[Stream], unread_rows: int) -> Choice:
+    def choose(self, streams: Sequence[Stream], unread_rows: int, launching: Launching) -> Choice:
         """`unread_rows` is the catching up that a round of these streams would need first."""
         if self.pinned is not None:
             return Choice(self.pinned)
-        table = self.costs.table(streams)
+        # A forced reply takes single steps too seldom to learn their costs.
+        host_bound = launching.host_bound and not streams[0].job.forced
+        table = self._table = self.costs.table(streams, host_bound)
         if table is None or not table.plain.known or self._awaits_evidence:
             return Choice(0)
         grace = self._switch_cost(table, streams, unread_rows) / _RARE_TRIALS
@@ -70,12 +77,12 @@ class Drafting:
             sure = self._rounds >= _EVIDENCE or bool(streams[0].job.forced)
             return Choice(best, tentative=not (sure and table.rounds[best].known))
         shortest = min(costs)
-        loss = self._steps * (table.feared(shortest) - 1) + backlog
+        loss = launching.steps * (table.feared(shortest) - 1) + backlog
         affordable = self._trial_is_open or self._credit >= loss
         return Choice(shortest, trial=True) if affordable else Choice(0)
 
     def launched(
-        self, choice: Choice, streams: Sequence[Stream], steps: int, blind: bool
+        self, choice: Choice, streams: Sequence[Stream], launching: Launching, blind: bool
     ) -> Estimate | None:
         """Returns the estimate that the launch's time belongs to, if any does.
 
@@ -85,7 +92,7 @@ class Drafting:
         self._trial_is_open = choice.trial and blind and not self._trial_is_open
         if self.pinned is not None:
             return None
-        table, self._steps = self.costs.table(streams), steps
+        table, steps = self.costs.table(streams, launching.host_bound), launching.steps
         # Its result comes only after the next launch. A draft model would fall behind in that.
         pauses = not (self._limits.catches_up or streams[0].job.forced)
         self._awaits_evidence = choice.tentative and steps > 1 and pauses
@@ -99,9 +106,9 @@ class Drafting:
             return None
         return table.rounds[choice.k] if choice.k else table.plain
 
-    def caught_up(self, choice: Choice, streams: Sequence[Stream], rows: int) -> None:
-        if choice.trial and (table := self.costs.table(streams)):
-            self._credit -= self.costs.catch_up(rows, table)
+    def caught_up(self, choice: Choice, rows: int) -> None:
+        if choice.trial and self._table:
+            self._credit -= self.costs.catch_up(rows, self._table)
 
     def judged(self, stream: Stream, streams: int, k: int, offered: int, accepted: int) -> None:
         """One stream's part of a round of `streams`."""

@@ -295,21 +295,24 @@ class Scheduler:
 
     # Decode
 
+    @property
+    def _has_one_job(self) -> bool:
+        return len(self._running) == 1 and not (self._waiting or self._arrived)
+
     def _launch_decode(self) -> bool:
         for stream, error in self._constraints.poll():
             self._end(stream, error=error)
-        choice = self._decoding.choose(self._running)
+        choice = self._decoding.choose(self._running, self._has_one_job)
         began = self._clock()  # Before the call, since some devices do the work within it.
         if catch_up := self._decoding.catch_up(self._running, choice):
             self._unread.append((catch_up, began))
             return True
         while True:
-            alone = len(self._running) == 1 and not (self._waiting or self._arrived)
-            step = self._decoding.plan(self._running, choice, alone)
+            step = self._decoding.plan(self._running, choice, self._has_one_job)
             if sum(step.growth.values()) <= self._pool.available:
                 break
             self._relieve_pool()
-            choice = self._decoding.choose(self._running)
+            choice = self._decoding.choose(self._running, self._has_one_job)
         if not step.streams:
             return False
         self._unread.append((self._decoding.launch(step), began))

@@ -100,7 +100,7 @@ class StepCosts:
         """`shapes` are as in `DraftLimits`."""
         self._sizes = sizes = sorted({size for size, _ in shapes})
         self._lengths = {size: [k for n, k in shapes if n == size and k] for size in sizes}
-        self._tables: dict[tuple[int, int], CostTable] = {}
+        self._tables: dict[tuple[int, bool, int], CostTable] = {}
         self._tally = _Tally()
         self._catch_up_row = Estimate(self._tally, _CATCH_UP_LIFETIMES)
         self._catch_ups_called: set[bool] = set()  # One program takes a row, and another several.
@@ -108,17 +108,20 @@ class StepCosts:
         self._previous_was_awaited = True
         self._doubted = 0  # Samples in a row.
 
-    def table(self, streams: Sequence[Stream]) -> CostTable | None:
-        """None if a batch of this size has no rounds."""
+    def table(self, streams: Sequence[Stream], host_bound: bool) -> CostTable | None:
+        """None if a batch of this size has no rounds.
+
+        Steps that are `host_bound` take the host's time, which says nothing of the device's.
+        """
         size = self._sizes[bisect.bisect_left(self._sizes, len(streams))]
         if not (lengths := self._lengths[size]):
             return None
         doublings = (sum([len(s.pages) for s in streams]) // _SHORT_CONTEXT).bit_length()
-        if (table := self._tables.get((size, doublings))) is None:
+        if (table := self._tables.get((size, host_bound, doublings))) is None:
             # A first guess, so that a reply which grows into a new class need not start over.
-            shorter = self._tables.get((size, doublings - 1))
+            shorter = self._tables.get((size, host_bound, doublings - 1))
             table = copy.deepcopy(shorter) if shorter else CostTable(lengths)
-            self._tables[size, doublings] = table
+            self._tables[size, host_bound, doublings] = table
         return table
 
     def catch_up(self, rows: int, table: CostTable) -> float:

@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tests.jaxinfer.engine.harness import job, solo
 from tests.jaxinfer.engine.test_drafting import CHEAP, HEAD, MODEL, harness, seconds
+from tests.support.constraints import Phases
 from tests.support.fake_runner import Costs
 
 # How the host's time relates to the device's. At `launch=7` it has little to spare.
@@ -70,6 +72,20 @@ def test_a_host_too_slow_for_single_steps_misleads_nothing(acceptance, share):
     times = [sum(elapsed(one, job(10, 256, seed)) for seed in range(8)) for one in (plain, h)]
     best = max(sum(acceptance**i for i in range(k + 1)) / ms for k, ms in costs.steps[1].items())
     assert times[0] / times[1] > share * best * costs.steps[1][0]
+
+
+@pytest.mark.parametrize(("acceptance", "best"), [(0, 0), (0.9, 3)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_single_steps_of_a_slow_host_are_not_compared_with_bursts(masked, acceptance, best):
+    """A very short reply takes single steps, and so does a masked one."""
+    costs = Costs({1: {0: 1.57, 1: 2.1, 3: 3.0}}, launch=4.7)
+    h = harness(HEAD, costs, acceptance, slots=1, burst=4)
+    constraint = partial(Phases, free=1, strict=1000) if masked else None
+    h.run(job(10, 600))
+    for seed in range(4):
+        for _ in range(3):
+            h.run(job(10, 20 if masked else 4, seed, constraint=constraint))
+        assert shares(h, job(10, 400, seed))[best] > 0.75
 
 
 @pytest.mark.parametrize("drafting", [HEAD, MODEL])

@@ -76,7 +76,7 @@ class Pair:
         with new_engine(self.drafted, **engine):
             self.drafted.pin(k)
             if turns:
-                self.drafted._engine._scheduler._decoding.choose = lambda _: Choice(next(turns))
+                self.drafted._engine._scheduler._decoding.choose = lambda *_: Choice(next(turns))
             assert whole(self.drafted, requests) == want
             return want, self.drafted.stats()
 
