@@ -121,7 +121,7 @@ def size_up(model: StoredModel, options: Options, device: Device, sweep: bool = 
     compute = Compute(
         kernels.target, options.dtype, kv_dtype=_kv_format(model, options, device.split)
     )
-    control = Control(slots, pages_per_slot, defaults.prefill_buckets[-1])
+    control = Control(slots, pages_per_slot, defaults.prefill_buckets[-1], ranks=device.split.ranks)
     if config.tower:
         control = dataclasses.replace(control, encoded_rows=encoded_rows(config.tower, control))
     lengths: tuple[int, ...] = ()

@@ -1,7 +1,7 @@
 """Reads each step of a burst as the GPU ends it, so that a lone stream's tokens arrive singly."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,21 +17,28 @@ _POLL_SECONDS = 1e-4
 
 
 class Mailbox:
-    """A ring in pinned memory, to which `steps/bursts.py` posts. It must outlive those launches."""
+    """A ring in pinned memory for each of this process's ranks, to which `steps/bursts.py` posts.
 
-    def __init__(self, shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> None:
+    It must outlive those launches. All ranks post the same, so only the first ring is read.
+    """
+
+    def __init__(self, shape: tuple[int, ...], ranks: Mapping[int, jax.Device]) -> None:
         zeros = np.zeros((MAILBOX_STEPS, *shape, 2), np.int32)
-        self._memory = jax.device_put(zeros, sharding.with_memory_kind("pinned_host"))
-        self._address = self._memory.block_until_ready().unsafe_buffer_pointer()
+        self._memories = {rank: _pinned(zeros, device) for rank, device in ranks.items()}
         words = np.ctypeslib.as_ctypes_type(np.int64) * (zeros.size // 2)
-        self._ring = np.ctypeslib.as_array(words.from_address(self._address))
+        address = self._memories[min(ranks)].unsafe_buffer_pointer()
+        self._ring = np.ctypeslib.as_array(words.from_address(address))
         self._next = 1  # Memory that nothing has written holds 0.
 
     @property
-    def entries(self) -> list[int]:
-        """For the "mailbox" table. The device then counts the steps itself."""
-        words = [self._address & 0xFFFFFFFF, self._address >> 32, self._next & 0xFFFFFFFF]
-        return np.array(words, np.uint32).view(np.int32).tolist()
+    def entries(self) -> dict[int, list[int]]:
+        """By rank, for the "mailbox" table. The device then counts the steps itself."""
+
+        def row(address: int) -> list[int]:
+            words = [address & 0xFFFFFFFF, address >> 32, self._next & 0xFFFFFFFF]
+            return np.array(words, np.uint32).view(np.int32).tolist()
+
+        return {rank: row(one.unsafe_buffer_pointer()) for rank, one in self._memories.items()}
 
     def expect(self) -> range:
         """The serial numbers of the next burst's steps."""
@@ -45,6 +52,12 @@ class Mailbox:
         if (serials != serial & 0xFFFFFFFF).any():
             return None
         return values.astype(np.int32).reshape(width, RECORD_SIZE)
+
+
+def _pinned(values: np.ndarray, device: jax.Device) -> jax.Array:
+    mesh = jax.sharding.Mesh([device], "device")
+    host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    return jax.device_put(values, host).block_until_ready()
 
 
 class Launched(NamedTuple):

@@ -77,8 +77,8 @@ class DeviceRunner:
         self._launch: Future[Launched] | None = None  # The latest of that thread's.
         self._mailbox: Mailbox | None = None
         if plan.catalog.setup.posts and plan.limits.burst > 1:
-            sharding = plan.catalog.state.control.sharding
-            self._mailbox = Mailbox(plan.catalog.setup.mailbox_shape, sharding)
+            ranks = local_ranks(plan.catalog.weights.mesh)
+            self._mailbox = Mailbox(plan.catalog.setup.mailbox_shape, ranks)
         self.resume()
 
     @property
@@ -101,7 +101,8 @@ class DeviceRunner:
         self._spliced: set[int] = set()  # The rows of the "splices" table that are not all zeros.
         self._prompt_lengths: dict[int, int] = {}
         self._tops: dict[int, int | None] = {}
-        self._write("mailbox", 0, self._mailbox.entries if self._mailbox else ())
+        for rank, entries in self._mailbox.entries.items() if self._mailbox else ():
+            self._write("mailbox", rank, entries)
         self._write("slots", self._control.padding_slot, slot_format.padding_entries())
         self.set_pages(self._control.padding_slot, 0, [self.limits.pages])
         for slot in range(self._control.padding_slot + 1):

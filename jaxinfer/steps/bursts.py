@@ -67,11 +67,12 @@ def _repeat(
         posted = ops.post(state.records, width * RECORD_SIZE, envelope, setup.compute.target)
         return state, (posted, made)
 
-    low, high, first = setup.control.view(state.control, "mailbox")[0]
+    rank = setup.split.rank() if setup.split.ranks > 1 else 0
+    low, high, first = setup.control.view(state.control, "mailbox")[rank]
     serials = first + jnp.arange(steps)
     places = serials % MAILBOX_STEPS * math.prod(setup.mailbox_shape)
     envelopes = jnp.stack(jnp.broadcast_arrays(low, high, places, serials), axis=1)
     state, (written, made) = lax.scan(once, state, envelopes)
-    control = state.control.at[setup.control.index("mailbox", 0, 2)].add(steps)
+    control = state.control.at[setup.control.index("mailbox", rank, 2)].add(steps)
     records = forward.overwritten(state.records, written.reshape(steps * width, -1))
     return state._replace(control=control, records=records), made

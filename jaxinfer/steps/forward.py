@@ -44,7 +44,7 @@ class Setup:
     @property
     def posts(self) -> bool:
         """Whether each step of a burst posts its records to the host's mailbox."""
-        return ops.can_post(self.compute.target) and self.split.ranks == 1
+        return ops.can_post(self.compute.target)
 
     @property
     def mailbox_shape(self) -> tuple[int, int]:

@@ -84,6 +84,7 @@ class Control:
     most_drafts: int = 0
     round_rows: int | None = None  # If set, no round verifies more tokens than this.
     encoded_rows: int = 0
+    ranks: int = 1
 
     @property
     def decode_rows(self) -> int:
@@ -115,7 +116,9 @@ class Control:
             # For each token, its encoded row plus one, and then three rotary offsets.
             "splices": (self.prefill_rows * sees, PAGE_SIZE * 4),
             "offsets": ((self.slots + 1) * sees, 1),  # The rotary offset of a slot's reply.
-            "mailbox": (1, 3),  # Its address in two halves, and the next step's serial number.
+            # A rank's ring's address in two halves, and the next step's serial number. A process
+            # writes only its own ranks' rows.
+            "mailbox": (self.ranks, 3),
         }
 
     @functools.cached_property

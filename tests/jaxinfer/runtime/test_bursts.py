@@ -24,12 +24,12 @@ RECORDS = np.arange(BURST * RECORD_SIZE, dtype="i4").reshape(BURST, RECORD_SIZE)
 
 @pytest.fixture
 def mailbox():
-    return Mailbox((2, RECORD_SIZE), jax.numpy.zeros(1).sharding)
+    return Mailbox((2, RECORD_SIZE), {0: jax.devices()[0]})
 
 
 def post(mailbox, serial, values):
     """As the kernel does."""
-    low, high, _ = np.array(mailbox.entries, "i4").view("u4").tolist()
+    low, high, _ = np.array(mailbox.entries[0], "i4").view("u4").tolist()
     pairs = np.column_stack([values, np.full(len(values), serial % 2**32)]).astype("i4")
     place = (high << 32 | low) + serial % MAILBOX_STEPS * 16 * RECORD_SIZE
     ctypes.memmove(place, pairs.ctypes.data, pairs.nbytes)

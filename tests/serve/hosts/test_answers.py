@@ -50,6 +50,26 @@ def test_a_replica_on_another_process_equals_one_device(hybrid):
         assert server.metric("vllm:num_preemptions_total") > 0
 
 
+_BURSTS = """
+import pallas_kernels as ops
+from jaxinfer.engine.host_pace import HostPace
+from jaxinfer.runtime.bursts import Mailbox
+sizing._CPU = dataclasses.replace(sizing._CPU, short_step_bytes=2**30)
+ops.can_post, ops.post = lambda _: True, lambda values, count, *_: values.ravel()[:count]
+HostPace.keeps_up, Mailbox.read = False, lambda *_: print("polled", flush=True)
+"""
+
+
+@THOROUGH
+def test_bursts_with_a_mailbox_in_each_process_equal_one_process(hybrid, tmp_path):
+    """A CPU cannot post, so each step is cut from the burst's result."""
+    flags = ("--mesh", "tp=2", *ALONE, "--cache-dir", tmp_path)
+    want = solo(hybrid, *flags, devices=2)
+    with serving(hybrid, *flags, setup=_BURSTS) as server:
+        assert server.answers(crowd(), together=False) == want
+        assert "polled" in server.processes[0].said
+
+
 @THOROUGH
 def test_pictures_reach_every_process(tmp_path):
     write_with_tower(tmp_path, "qwen3_5")
