@@ -6,6 +6,7 @@ store with a serial number, so the reader needs no fence to know that it is new.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.target import Choice, Target
@@ -24,6 +25,13 @@ def choose_post(target: Target) -> Choice:
 
 def can_post(target: Target) -> bool:
     return choose_post(target).kernel and not target.interpret
+
+
+def pinned(values: np.ndarray, device: jax.Device) -> jax.Array:
+    """A copy in the host's memory, to which that device can post."""
+    mesh = jax.sharding.Mesh([device], "device")
+    host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    return jax.device_put(values, host).block_until_ready()
 
 
 def post(values: jax.Array, count: int, envelope: jax.Array, target: Target) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxinfer.steps.state import BURST, MAILBOX_STEPS, RECORD_SIZE
+from pallas_kernels.mailbox import pinned
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Mailbox:
 
     def __init__(self, shape: tuple[int, ...], ranks: Mapping[int, jax.Device]) -> None:
         zeros = np.zeros((MAILBOX_STEPS, *shape, 2), np.int32)
-        self._memories = {rank: _pinned(zeros, device) for rank, device in ranks.items()}
+        self._memories = {rank: pinned(zeros, device) for rank, device in ranks.items()}
         words = np.ctypeslib.as_ctypes_type(np.int64) * (zeros.size // 2)
         address = self._memories[min(ranks)].unsafe_buffer_pointer()
         self._ring = np.ctypeslib.as_array(words.from_address(address))
@@ -52,12 +53,6 @@ class Mailbox:
         if (serials != serial & 0xFFFFFFFF).any():
             return None
         return values.astype(np.int32).reshape(width, RECORD_SIZE)
-
-
-def _pinned(values: np.ndarray, device: jax.Device) -> jax.Array:
-    mesh = jax.sharding.Mesh([device], "device")
-    host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
-    return jax.device_put(values, host).block_until_ready()
 
 
 class Launched(NamedTuple):

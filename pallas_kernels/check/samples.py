@@ -18,6 +18,7 @@ from pallas_kernels import segments
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.formats.encodings import ENCODINGS
 from pallas_kernels.formats.layouts import LAYOUTS
+from pallas_kernels.mailbox import pinned
 from pallas_kernels.matmul import fp8
 from pallas_kernels.partials import Mixture
 from pallas_kernels.pool import PAGE_SIZE
@@ -508,7 +509,5 @@ def posting() -> Sample:
 
 @functools.cache  # It must outlive the kernel.
 def _pinned(words: int) -> jax.Array:
-    mesh = jax.sharding.Mesh(jax.local_devices()[:1], "device")
-    host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.zeros(words, np.int32), host).block_until_ready()
+        return pinned(np.zeros(words, np.int32), jax.local_devices()[0])

@@ -146,6 +146,5 @@ def _in_tiles(
         inner = glu(gate, up, jnp.repeat(owners, rows)).astype(jnp.bfloat16)
     if inner_places is not None:
         inner = spread(inner[:, : first[0].shape[0]], inner_places)
-    return multiply(
-        inner, (down,), owners, rows, False, after=inner, may_split=len(ids) == 1
-    ), places
+    out = multiply(inner, (down,), owners, rows, False, after=inner, may_split=len(ids) == 1)
+    return out, places
