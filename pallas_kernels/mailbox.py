@@ -31,7 +31,8 @@ def pinned(values: np.ndarray, device: jax.Device) -> jax.Array:
     """A copy in the host's memory, to which that device can post."""
     mesh = jax.sharding.Mesh([device], "device")
     host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
-    return jax.device_put(values, host).block_until_ready()
+    # For a CPU, jax uses an aligned array in place, even with `may_alias=False`.
+    return jax.device_put(values.copy(), host).block_until_ready()
 
 
 def post(values: jax.Array, count: int, envelope: jax.Array, target: Target) -> jax.Array:
