@@ -128,18 +128,18 @@ def wait_for_earlier_kernels(target: Target, brief: bool = False) -> None:
     """
     if brief:
         start_next_kernel(target)
-    if _overlaps(target):
+    if overlaps(target):
         plgpu.griddepcontrol_wait()
     if not brief:
         start_next_kernel(target)
 
 
 def start_next_kernel(target: Target) -> None:
-    if _overlaps(target):
+    if overlaps(target):
         plgpu.griddepcontrol_launch_dependents()
 
 
-def _overlaps(target: Target) -> bool:
+def overlaps(target: Target) -> bool:
     return target.is_hopper and target.overlaps and not target.interpret
 
 

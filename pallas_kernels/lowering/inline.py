@@ -114,8 +114,7 @@ def execute(text: str, refs: Sequence[Any] = (), words: Sequence[jax.Array] = ()
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(refs) + (ONE_EACH,) * len(words))
     def run(_: Any, *values: Any) -> None:
-        i64 = ir.IntegerType.get_signless(64)
-        addresses = (llvm.ptrtoint(i64, mgpu.utils.memref_ptr(x)) for x in values[: len(refs)])
+        addresses = map(global_address, values[: len(refs)])
         own = (vector.extract(x.registers.flat[0], [], [0]) for x in values[len(refs) :])
         assemble(text, [*addresses, *own], [])
 
@@ -124,6 +123,10 @@ def execute(text: str, refs: Sequence[Any] = (), words: Sequence[jax.Array] = ()
 
 def shared_address(ref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
+
+
+def global_address(ref: ir.Value) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
 
 
 def assemble(text: str, operands: list[ir.Value], results: Sequence[ir.Type]) -> list[ir.Value]:

@@ -1,4 +1,4 @@
-"""Tells the L2 cache to evict first what a kernel reads only once.
+"""Tells the L2 cache to evict first what a kernel reads only once, and what it will read next.
 
 A layer's weights are larger than the cache. Unmarked, they push out the next kernels' code and
 small inputs, and each of those then starts by waiting for memory. Pallas has no way to give a copy
@@ -12,10 +12,12 @@ from jax._src.lib.mlir import ir
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.lowering import inline
 from pallas_kernels.target import Target
 
 IN_BOUNDS = mgpu.OOBFillMode.PROMISE_IN_BOUNDS  # Pallas exports it only in some versions.
 _EVICT_FIRST = 0x12F0_0000_0000_0000  # What `createpolicy` gives for all of a copy's lines.
+_POLICY = f".reg .b64 policy; mov.b64 policy, {_EVICT_FIRST:#x};"
 _LOAD = re.compile(r"(?s)\s*(@\$\d+ cp\.async\.bulk\S*::complete_tx::bytes)\s([^;]*);\s*")
 _TILED_LOAD = "nvvm.cp.async.bulk.tensor.shared.cluster.global"  # An op of its own in jax 0.11.2.
 
@@ -35,6 +37,21 @@ def read_once(target: Target, runs_only: bool = False) -> None:
         plgpu.inline_mgpu()(mark_copies)()
 
 
+def prefetch(run: Any) -> None:
+    """Has Hopper's L2 cache load a contiguous run of 32-bit words, to be read once.
+
+    Pallas's own instruction takes no policy, and no run of over 256 elements.
+    """
+
+    def as_run(gmem_ref: ir.Value, gmem_slice: Any, predicate: ir.Value, **_: Any) -> None:
+        address = inline.global_address(mgpu.utils.memref_slice(gmem_ref, gmem_slice))
+        text = f"cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], {4 * run.shape[0]}, policy;"
+        inline.assemble(f"{{ {_POLICY} @$0 {text} }}", [predicate, address], [])
+
+    plgpu.inline_mgpu()(lambda launch: setattr(launch, "async_prefetch", as_run))()
+    plgpu.async_prefetch(run)
+
+
 def _last_op() -> Any:
     place: Any = ir.InsertionPoint.current
     ops = [op.operation for op in place.block.operations]
@@ -48,8 +65,7 @@ def _mark(op: Any) -> None:
     if op.name == "llvm.inline_asm" and (
         load := _LOAD.fullmatch(op.attributes["asm_string"].value)
     ):
-        policy = f".reg .b64 policy; mov.b64 policy, {_EVICT_FIRST:#x};"
-        text = f"{{ {policy} {load[1]}.L2::cache_hint {load[2]}, policy; }}"
+        text = f"{{ {_POLICY} {load[1]}.L2::cache_hint {load[2]}, policy; }}"
         op.attributes["asm_string"] = ir.StringAttr.get(text)
 
 

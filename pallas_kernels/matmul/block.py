@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.formats.planes import PANEL
-from pallas_kernels.matmul.feeds import Feed, feeds_for
+from pallas_kernels.lowering import streaming
+from pallas_kernels.matmul.feeds import Feed, PackedFeed, feeds_for
 from pallas_kernels.matmul.tables import Table
 from pallas_kernels.matmul.tiles import Tiles, share
 from pallas_kernels.mosaic import Ref
@@ -25,6 +26,7 @@ from pallas_kernels.target import Target
 from pallas_kernels.weights import Matrix
 
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
+_PREFETCHERS = 3  # Blocks for each processor. Later ones start when memory is busy.
 
 
 class _Pipeline(NamedTuple):
@@ -186,6 +188,11 @@ def _multiply(
             source = panel.feed.source(panel.refs, panel.index, first + step, tiles.depth)
             mosaic.fetch_run(source, panel.buffer.at[stage], arrived.at[stage])
 
+    def prefetch_weights(step: Any) -> None:
+        for one in panels:
+            if isinstance(one.feed, PackedFeed):
+                streaming.prefetch(one.feed.source(one.refs, one.index, first + step, tiles.depth))
+
     def fetch_rows(step: Any, stage: Any) -> None:
         source = block.x_ref.at[rows, pl.ds((first + step) * tiles.depth, tiles.depth)]
         plgpu.copy_gmem_to_smem(source, x_smem.at[stage], arrived.at[stage])
@@ -222,6 +229,11 @@ def _multiply(
     pl.loop(0, ahead)(lambda step: fetch_weights(step, base + step))
     mosaic.wait_for_earlier_kernels(block.target)
     pl.loop(0, ahead)(lambda step: fetch_rows(step, base + step))
+    if tiles.prefetched and mosaic.overlaps(block.target):
+        # The stages are full by now, so memory would idle until the rows come and one is free.
+        order = block.place.n * tiles.splits + block.place.split
+        count = jnp.where(order < _PREFETCHERS * block.target.processors, tiles.prefetched, 0)
+        pl.loop(ahead, jnp.minimum(steps, ahead + count))(prefetch_weights)
     factors = [panel.feed.factor(panel.refs, panel.index) for panel in every]
     for lookup in lookups.values():
         plgpu.barrier_wait(lookup.arrived)

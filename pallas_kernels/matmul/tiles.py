@@ -28,6 +28,7 @@ TABLE = Path(__file__).with_name("tiles.json")
 FIXED = ("splits", "fused", "parts")  # These change bits, so they may not follow the row count.
 _LONG_PREFILL = 512
 _NARROW = 1024  # Outputs of an expert.
+_SHORT = 4096  # Inputs, up to which a product loses by prefetching.
 _FOR_LARGEST_TILE = 128 << 10  # Bytes of shared memory, in any format.
 
 
@@ -43,6 +44,7 @@ class Tiles:
     workers: int = 0  # If any, `resident.py` runs, with this many warpgroups in each block.
     parts: int = 1  # Runs of an unsplit product's inputs, which a block sums apart and adds.
     crews: int = 1  # One takes the parts in turn, or each part has its own. Each has `warpgroups`.
+    prefetched: int = 0  # Steps after `stages` that the first blocks have the L2 cache load.
 
     @property
     def threads(self) -> int:
@@ -177,6 +179,9 @@ def by_rule(product: Product, target: Target, fused: bool | None = None) -> Tile
         rows = tiles.rows if blocks >= target.processors // 2 else 64
         stages = 4 if product.bits == 16 and not product.activate else tiles.stages
         tiles = dataclasses.replace(tiles, rows=rows, panels=1, stages=stages)
+    if target.is_hopper and product.rows <= 8 and product.inputs > _SHORT and product.bits < 16:
+        is_plain = not (product.prefill or product.experts or product.looks_up)
+        tiles = dataclasses.replace(tiles, prefetched=2 if is_plain else 0)
     if not (target.is_hopper or product.experts) and tiles.panels > 1 and product.bits < 16:
         tiles = dataclasses.replace(tiles, rows=min(tiles.rows, 64))  # See `block._groups`.
     smallest_depth = 64 if product.bits == 16 else STRIP

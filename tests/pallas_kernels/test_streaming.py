@@ -34,6 +34,16 @@ def test_only_weights_that_are_read_once_are_marked_for_eviction(format, marked)
         assert marked == want
 
 
+@pytest.mark.parametrize(
+    ("rows", "inputs", "want"), [(8, 5120, True), (16, 5120, False), (8, 4096, False)]
+)
+def test_a_long_product_of_few_rows_prefetches_whole_steps(rows, inputs, want):
+    x, w = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16), (8192, inputs)
+    text = lower_for_cuda(matmul, x, weight_type(w, "q4_k", HOPPER), prefill=False)
+    step = 64 * 144  # A Q4_K block of 256 inputs for each of a panel's outputs.
+    assert (f"prefetch.L2.global.L2::cache_hint [$1], {step}," in text) == want
+
+
 def test_only_pages_that_are_read_once_are_marked_for_eviction(marked):
     def lower(heads, width, prefill):
         args = inputs(normal(0, 1, width, heads, 128, dtype=jnp.bfloat16), 1, [64], HOPPER)
