@@ -93,20 +93,42 @@ def store(ref: Any, x: jax.Array, layout: Any) -> None:
     write(ref, x)
 
 
-def gather_in_cluster(ref: Any, x: jax.Array) -> None:
-    """Block i's float32 scalar becomes `ref[i]` in every block of its cluster."""
-    text = f"""{{ .reg .u32 peer, place; .reg .pred sends;
+def expect_from_cluster(barrier: Any, blocks: int) -> None:
+    """Makes eight bytes a barrier for `gather_in_cluster`, and waits until every block has one."""
+    text = f"""{{ .reg .u32 thread; .reg .pred leads;
+        mov.u32 thread, %tid.x; setp.eq.u32 leads, thread, 0;
+        @leads mbarrier.init.shared::cta.b64 [$0], 1;
+        @leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {4 * blocks};
+        fence.mbarrier_init.release.cluster;
+        barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned; }}"""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def prepare(_: Any, memory: Any) -> None:
+        assemble(text, [shared_address(memory)], [])
+
+    prepare(barrier)
+
+
+def gather_in_cluster(ref: Any, barrier: Any, x: jax.Array) -> None:
+    """Block i's float32 scalar becomes `ref[i]` in every block of its cluster.
+
+    Plain stores would need a fence across the whole GPU, which takes 0.35 µs on an H100.
+    """
+    text = f"""{{ .reg .u32 peer, place, arrived; .reg .pred sends, done;
         mov.u32 peer, %tid.x; setp.lt.u32 sends, peer, {ref.shape[0]};
         mov.u32 place, %cluster_ctarank; mad.lo.u32 place, place, 4, $0;
         @sends mapa.shared::cluster.u32 place, place, peer;
-        @sends st.shared::cluster.f32 [place], $1;
-        barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned; }}"""
+        @sends mapa.shared::cluster.u32 arrived, $1, peer;
+        @sends st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32
+            [place], $2, [arrived];
+        again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$1], 0;
+        @!done bra again; }}"""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT((1,))))
-    def send(_: Any, memory: Any, value: Any) -> None:
-        assemble(text, [shared_address(memory), value.registers.flat[0]], [])
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), plgpu.Layout.WG_SPLAT((1,))))
+    def send(_: Any, memory: Any, arrived: Any, value: Any) -> None:
+        assemble(text, [*map(shared_address, (memory, arrived)), value.registers.flat[0]], [])
 
-    send(ref, jnp.full(1, x))
+    send(ref, barrier, jnp.full(1, x))
 
 
 def execute(text: str, refs: Sequence[Any] = (), words: Sequence[jax.Array] = ()) -> None:

@@ -46,29 +46,32 @@ def add_norm(
         return plgpu.load(ref.at[own], layout=layout, optimized=False)
 
     def body(x_ref: Ref, partials_ref: Ref, scale_ref: Ref, *refs: Ref) -> None:
-        (sum_ref, out_ref, gathered), row = refs, lax.axis_index("row")
+        (sum_ref, out_ref, gathered, arrived), row = refs, lax.axis_index("row")
         indices = [lax.axis_index("piece")] if blocks > 1 else range(pieces)
         spans = [pl.ds(index * width, width) for index in indices]
         early = [load(own, scale_ref) for own in spans if padded == size]  # Else it is no argument.
+        if blocks > 1:
+            inline.expect_from_cluster(arrived, blocks)
         mosaic.wait_for_earlier_kernels(target, brief=True)
         weights = early or [load(own, scale_ref) for own in spans]
         xs = [_total(x_ref, partials_ref, row, functools.partial(load, own)) for own in spans]
         squares = [(x * x).sum() for x in xs]
         if blocks > 1:
-            inline.gather_in_cluster(gathered, squares[0])
+            inline.gather_in_cluster(gathered, arrived, squares[0])
             squares = [gathered[index] for index in range(pieces)]
         factor = lax.rsqrt(functools.reduce(jnp.add, squares) * (1 / size) + eps)
         for own, x, weight in zip(spans, xs, weights, strict=True):
             sum_ref[row, own], out_ref[row, own] = x, (x * factor * weight).astype(dtype)
 
     cluster: Any = {"cluster": (blocks,), "cluster_names": ("piece",)} if blocks > 1 else {}
+    barrier = plgpu.SMEM((2,), jnp.uint32) if blocks > 1 else None
     run = mosaic.kernel(
         body,
         "add_norm",
         target,
         {"row": rows},
         out_type=[jax.ShapeDtypeStruct((rows, padded), t) for t in (residual.dtype, dtype)],
-        scratch_types=[plgpu.SMEM((pieces,), jnp.float32)],
+        scratch_types=[plgpu.SMEM((pieces,), jnp.float32), barrier],
         **cluster,
     )
     residual, normed = run(*(_padded(x, padded) for x in (residual, partials, scale)))
